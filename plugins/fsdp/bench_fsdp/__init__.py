@@ -1,0 +1,1 @@
+"""bench's plugin for torch's own FSDP, DDP, tensor and pipeline parallelism."""

@@ -1,0 +1,3 @@
+"""The hook implementations. Imports no framework."""
+
+BENCH_API = 1

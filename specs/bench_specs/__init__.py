@@ -1,0 +1,78 @@
+"""The contract between bench and its plugins.
+
+These names are the public API, with the modules `rope` and `torch_support`, which import NumPy and
+torch and so are left for trainers to import.
+"""
+
+from bench_specs.collector import Collector
+from bench_specs.costs import LayoutCosts, PartCost
+from bench_specs.device import Device, DeviceInfo, Memory, Runtime
+from bench_specs.errors import BenchError, InputError, UnsupportedError
+from bench_specs.framework import MODES, Framework, FrameworkInfo, Package, Support
+from bench_specs.hooks import API_VERSION, hookimpl
+from bench_specs.intervals import Intervals
+from bench_specs.job import FrameworkOptions, Job, Options, Rank, TrainerContext
+from bench_specs.launcher import Launch, Launcher, Ranks
+from bench_specs.layout import PipelineLayout, Stage
+from bench_specs.model import ModelSpec
+from bench_specs.result import Result, Step
+from bench_specs.skipping import UpcomingStep
+from bench_specs.timer import PhaseTimer
+from bench_specs.trainer import (
+    NO_LOSS,
+    Batch,
+    Built,
+    Checkpointing,
+    Evaluating,
+    StepOutput,
+    Trainer,
+)
+from bench_specs.weights import Weights
+from bench_specs.workload import OptimizerSpec, Precision, Workload
+
+__all__ = [
+    "API_VERSION",
+    "MODES",
+    "NO_LOSS",
+    "Batch",
+    "BenchError",
+    "Built",
+    "Checkpointing",
+    "Collector",
+    "Device",
+    "DeviceInfo",
+    "Evaluating",
+    "Framework",
+    "FrameworkInfo",
+    "FrameworkOptions",
+    "InputError",
+    "Intervals",
+    "Job",
+    "Launch",
+    "Launcher",
+    "LayoutCosts",
+    "Memory",
+    "ModelSpec",
+    "OptimizerSpec",
+    "Options",
+    "Package",
+    "PartCost",
+    "PhaseTimer",
+    "PipelineLayout",
+    "Precision",
+    "Rank",
+    "Ranks",
+    "Result",
+    "Runtime",
+    "Stage",
+    "Step",
+    "StepOutput",
+    "Support",
+    "Trainer",
+    "TrainerContext",
+    "UnsupportedError",
+    "UpcomingStep",
+    "Weights",
+    "Workload",
+    "hookimpl",
+]

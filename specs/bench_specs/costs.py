@@ -1,0 +1,31 @@
+"""What the pipeline planner weighs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PartCost:
+    """The cost of one part of a model, on one rank."""
+
+    forward: float
+    """For one micro-batch."""
+    backward: float
+    """For one micro-batch, recomputation included."""
+    optimizer: float = 0.0
+    """Once a step."""
+
+
+@dataclass(frozen=True)
+class LayoutCosts:
+    """The cost of every part. The final norm counts with the head."""
+
+    unit: str
+    """Such as `flops` or `seconds`."""
+    embedding: PartCost
+    layers: tuple[PartCost, ...]
+    head: PartCost
+    mtp_layers: tuple[PartCost, ...] = ()
+    transfer: float = 0.0
+    """Passing one micro-batch's activations or gradients between two ranks."""
+    overhead: float = 0.0
+    """What a step costs besides, whatever the layout."""

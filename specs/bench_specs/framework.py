@@ -1,0 +1,92 @@
+"""A training framework, as its plugin declares it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from bench_specs.base import Record
+from bench_specs.device import Runtime
+from bench_specs.job import Job, OptionsT, Rank, TrainerContext
+from bench_specs.trainer import Trainer
+
+MODES = {
+    "bf16": "bf16",
+    "sgd": "SGD",
+    "dp": "data parallel",
+    "tp": "tensor parallel",
+    "pp": "pipeline",
+    "vpp": "interleaved pipeline",
+    "recompute_full": "full recomputation",
+    "recompute_selective": "selective recomputation",
+    "checkpoint": "checkpoints",
+    "eval": "evaluation",
+}
+"""Modes that the workload's own keys ask for. One that a framework leaves out is refused."""
+
+
+@dataclass(frozen=True)
+class Support:
+    """Where a mode runs: everywhere, but for the reasons given."""
+
+    no_cpu: str | None = None
+    """Why it cannot run on a CPU."""
+    no_gpu: str | None = None
+    """Why it cannot run on an accelerator."""
+
+
+@dataclass(frozen=True)
+class Package:
+    """Something that a framework needs installed. It is looked for without being imported."""
+
+    module: str
+    """The top-level module."""
+    distributions: tuple[str, ...]
+    """The names that it may be installed under."""
+    minimum: str
+    """The oldest version that will do."""
+
+
+class FrameworkInfo(Record):
+    """Which build of a framework is installed."""
+
+    version: str | None = None
+    commit: str | None = None
+
+
+class Framework(ABC, Generic[OptionsT]):
+    """Made in every process, so import the framework only in `probe`, `runtime` and `trainer`."""
+
+    name: str
+    """What `--framework` takes."""
+    options: type[OptionsT]
+    requires: tuple[Package, ...] = ()
+    """The framework itself first."""
+    extra: str | None = None
+    """The extra of the plugin's distribution that installs `requires`."""
+    modes: Mapping[str, Support] = {}
+    """The MODES that it has, and any of its own that `uses` names."""
+
+    def uses(self, job: Job[OptionsT]) -> set[str]:
+        """The framework's own modes that the job's options ask for. In the `bench` process."""
+        return set()
+
+    def check(self, job: Job[OptionsT]) -> None:
+        """Raise UnsupportedError for whatever else cannot be honoured. In the `bench` process."""
+        return None
+
+    def environment(self, job: Job[OptionsT], rank: Rank) -> Mapping[str, str]:
+        """Variables to set in a worker before the framework is imported."""
+        return {}
+
+    @abstractmethod
+    def probe(self) -> FrameworkInfo:
+        """Import the framework and name its build. In the probe process, whose answer is cached."""
+
+    @abstractmethod
+    def runtime(self, kind: str) -> Runtime:
+        """The tensor library's handle on devices of this kind. In the probe and each worker."""
+
+    @abstractmethod
+    def trainer(self, context: TrainerContext[OptionsT]) -> Trainer[Any]:
+        """Join the other ranks, and build this one's model and optimizer. In each worker."""

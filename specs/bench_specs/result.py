@@ -1,0 +1,244 @@
+"""The stored result of a run: `result.json`, and a line of `steps.jsonl` for each step."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from bench_specs.base import Record
+from bench_specs.device import DeviceInfo, Memory
+from bench_specs.framework import FrameworkInfo
+from bench_specs.trainer import Built
+
+SCHEMA_VERSION = 1
+
+Status = Literal["ok", "diverged", "failed", "interrupted", "running"]
+
+
+class Step(Record):
+    """One step. A skipped step has no loss, rate, time or tokens."""
+
+    step: int
+    """Counts from 1."""
+    loss: float | None = None
+    """Mean over the global batch's loss-bearing tokens, before the update."""
+    grad_norm: float | None = None
+    """Global L2 norm, before clipping."""
+    param_norm: float | None = None
+    """L2 norm of the weights after the update, on the steps that the same-work check reads."""
+    lr: float | None = None
+    seconds: float | None = None
+    """The slowest rank's wall time, device synchronised."""
+    tokens: int | None = None
+    """Real input positions over all ranks."""
+    attended_keys: float | None = None
+    """For padded samples: the mean length of the sample that a token is in."""
+    tokens_per_second_per_device: float | None = None
+    batch_digest: str | None = None
+    """A hash of the global batch."""
+    eval_loss: float | None = None
+    """Loss on the held-out data after this step."""
+    time: float | None = None
+    """When the step ended, in Unix seconds."""
+    warmup: bool | None = None
+    """True if it stays out of the timing."""
+    skipped: bool | None = None
+    skip_reason: str | None = None
+    repeat: int | None = None
+    """Which repeat it is from, counted from 1, where there are several."""
+    inherited: bool | None = None
+    """True if it was copied from the run that this one resumed; it stays out of the timing."""
+
+    @property
+    def measured(self) -> bool:
+        """Whether it counts towards speed."""
+        return self.seconds is not None and not (self.warmup or self.inherited)
+
+
+class SkippedSteps(Record):
+    """Consecutive steps that were skipped for one reason. Both ends are included."""
+
+    first_step: int
+    last_step: int
+    first_sample: int
+    """Samples count from 0."""
+    last_sample: int
+    reason: str
+
+
+class FrameworkRecord(FrameworkInfo):
+    """The framework as it ran."""
+
+    name: str
+    plugin_version: str | None = None
+    options: dict[str, Any] = {}
+    """Every option's effective value."""
+    dtypes: dict[str, str] | None = None
+    settings: dict[str, Any] | None = None
+    """Choices that the trainer made and that bear on speed."""
+    notes: list[str] | None = None
+
+
+class RankRecord(Built):
+    """What one rank built, and what it used."""
+
+    rank: int
+    memory: Memory | None = None
+    metrics: dict[str, float] | None = None
+    """The plugin's own figures, at the end of the run."""
+
+
+class StageLoad(Record):
+    """One pipeline rank's mean seconds in a measured step."""
+
+    pipeline_rank: int
+    layers: list[int]
+    forward_seconds: float
+    backward_seconds: float
+    optimizer_seconds: float | None = None
+    idle_seconds: float
+    """The rest of the step: waiting for other stages, and communicating."""
+    peak_memory_bytes: int | None = None
+
+
+class PipelineLoad(Record):
+    """How a pipelined run's work fell on its ranks."""
+
+    layout: str
+    stages: list[StageLoad]
+    bottleneck_rank: int
+    """The pipeline rank with the most forward and backward time."""
+    efficiency: float
+    """Mean forward and backward time over the bottleneck's."""
+    imbalance_bubble: float
+    """1 − efficiency."""
+
+
+class Environment(Record):
+    """Where a run was measured."""
+
+    hostname: str | None = None
+    platform: str | None = None
+    python: str | None = None
+    cpu: str | None = None
+    cores: int | None = None
+    """Cores that the run was allowed to use."""
+    host_memory_bytes: int | None = None
+    device: DeviceInfo | None = None
+    driver: str | None = None
+    threads: int | None = None
+    """CPU threads per rank."""
+    packages: dict[str, str] = {}
+    variables: dict[str, str] = {}
+    """Those of a fixed list that were set in the workers."""
+
+
+class StepTimes(Record):
+    """Seconds per measured step."""
+
+    mean: float
+    median: float
+    stdev: float | None = None
+    min: float
+    p5: float
+    p95: float
+    p99: float
+    max: float
+
+
+class Summary(Record):
+    """Figures computed from the steps. Totals count one repeat; speeds pool them all."""
+
+    tokens_per_second: float | None = None
+    """Total tokens over total seconds of the measured steps."""
+    tokens_per_second_per_device: float | None = None
+    tokens_per_second_interval: tuple[float, float] | None = None
+    """The 95% interval of `tokens_per_second`."""
+    samples_per_second: float | None = None
+    wall_tokens_per_second: float | None = None
+    """With the gaps between steps included."""
+    step_seconds: StepTimes | None = None
+    padding_fraction: float | None = None
+    """The share of the measured steps' positions that was padding."""
+    flops_per_token: float | None = None
+    flops_convention: str | None = None
+    tflops_per_device: float | None = None
+    mfu: float | None = None
+    """A fraction of `peak_tflops`."""
+    peak_tflops: float | None = None
+    peak_source: str | None = None
+    """`datasheet`, `user` or `measured matmul`."""
+    peak_memory_bytes: int | None = None
+    """On the fullest device."""
+    peak_reserved_bytes: int | None = None
+    memory_source: str | None = None
+    """`allocator`, or `resident` on a CPU."""
+    joules_per_token: float | None = None
+    """Energy of the run's accelerators."""
+    final_loss: float | None = None
+    final_perplexity: float | None = None
+    final_eval_loss: float | None = None
+    parameters: int | None = None
+    devices: int | None = None
+    trained_steps: int | None = None
+    measured_steps: int | None = None
+    skipped_steps: int | None = None
+    consumed_samples: int | None = None
+    """Those of skipped steps included."""
+    trained_tokens: int | None = None
+
+
+class MetricSummary(Record):
+    """One collected series, over the measured steps."""
+
+    mean: float
+    max: float
+    samples: int
+
+
+class Resumed(Record):
+    """Where a resumed run started."""
+
+    run_id: str
+    step: int
+
+
+class SweepPoint(Record):
+    """A run's place in a sweep."""
+
+    id: str
+    values: dict[str, Any]
+
+
+class Result(Record):
+    """`result.json`."""
+
+    schema_version: int = SCHEMA_VERSION
+    run_id: str
+    created: datetime
+    status: Status
+    error: str | None = None
+    warnings: list[str] = []
+    tags: list[str] = []
+    framework: FrameworkRecord
+    workload: dict[str, Any]
+    """Resolved for this framework; valid as a workload file."""
+    work: dict[str, Any] | None = None
+    """All that decides the loss curve, by key."""
+    work_id: str | None = None
+    """A versioned hash of `work`."""
+    timing_basis: str = "step"
+    """`step`: reading data, saving and checking are outside `seconds`."""
+    environment: Environment = Field(default_factory=lambda: Environment())
+    summary: Summary = Field(default_factory=lambda: Summary())
+    ranks: list[RankRecord] | None = None
+    pipeline: PipelineLoad | None = None
+    prediction: dict[str, Any] | None = None
+    """With `--layout auto`, the plan, as `bench layout plan --json` prints it."""
+    metrics: dict[str, MetricSummary] | None = None
+    """The collectors' series, which `metrics.jsonl` holds whole."""
+    skipped: list[SkippedSteps] | None = None
+    checkpoints: list[int] | None = None
+    """The steps after which this run saved."""
+    resumed_from: Resumed | None = None
+    sweep: SweepPoint | None = None

@@ -1,0 +1,125 @@
+"""What trainers built on torch share. Importing this imports torch: do it in workers only."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from bench_specs.device import DeviceInfo, Memory, Runtime
+from bench_specs.job import TrainerContext
+
+_ROW = 1024
+
+
+class TorchRuntime(Runtime):
+    """torch's handle on the CPU, or on any accelerator that has a torch device module."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._module: Any = getattr(torch, kind, None)
+        self._cpu = kind == "cpu"
+
+    def detect(self) -> DeviceInfo | None:
+        if self._cpu:
+            return DeviceInfo()
+        if self._module is None or not self._module.is_available():
+            return None
+        properties = self._module.get_device_properties(0)
+        cuda = self._kind == "cuda"
+        # CUDA claims bf16 on cards that only emulate it, unless asked not to.
+        bf16 = self._module.is_bf16_supported(**({"including_emulation": False} if cuda else {}))
+        return DeviceInfo(
+            model=properties.name,
+            count=self._module.device_count(),
+            precisions=["fp32", "bf16"] if bf16 else ["fp32"],
+            memory_bytes=properties.total_memory,
+            versions=_cuda_versions(self._module) if cuda else {},
+        )
+
+    def select(self, local_rank: int, threads: int) -> None:
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision("highest")
+        if not self._cpu:
+            self._module.set_device(local_rank)
+        if self._kind == "cuda":
+            torch.backends.cudnn.allow_tf32 = False
+
+    def synchronize(self) -> None:
+        self._module.synchronize()
+
+    def memory(self) -> Memory | None:
+        if self._cpu:
+            return None
+        return Memory(
+            peak_bytes=self._module.max_memory_allocated(),
+            reserved_bytes=self._module.max_memory_reserved(),
+            source="allocator",
+        )
+
+    def mark(self) -> Any:
+        if self._cpu:
+            return time.perf_counter()
+        event = self._module.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return float(end - start if self._cpu else start.elapsed_time(end) / 1000)
+
+
+def _cuda_versions(cuda: Any) -> dict[str, str]:
+    versions = {"cuda": torch.version.cuda, "hip": torch.version.hip}
+    if dist.is_nccl_available():
+        versions["nccl"] = ".".join(map(str, cuda.nccl.version()))
+    return {name: version for name, version in versions.items() if version}
+
+
+def join_ranks(context: TrainerContext[Any]) -> torch.device:
+    """Start torch's default process group, and return this rank's device."""
+    rank, device = context.rank, context.job.device
+    own = torch.device("cpu") if device.kind == "cpu" else torch.device(device.kind, rank.local_rank)
+    dist.init_process_group(
+        device.backend,
+        # torch's TCP store listens on every interface, whatever address it is given.
+        init_method=f"file://{rank.rendezvous}/torch" if rank.rendezvous else "env://",
+        rank=rank.rank,
+        world_size=rank.world_size,
+    )
+    return own
+
+
+def barrier(device: torch.device) -> None:
+    """Wait for every rank of the default process group."""
+    if dist.get_world_size() > 1:
+        dist.barrier(device_ids=None if device.type == "cpu" else [device.index])
+
+
+def sum_of_squares(tensors: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """The float64 sum of all elements' squares, without a copy of any contiguous tensor.
+
+    torch's CPU norm keeps one fp32 running sum, which is 3e-3 off at 40M elements. Norms of
+    short rows are exact to rounding, and are then summed in float64.
+    """
+    norms = [torch.zeros(1, device=device)]
+    for tensor in tensors:
+        flat = tensor.detach().reshape(-1)
+        whole = flat.numel() // _ROW * _ROW
+        for rows in (flat[:whole].view(-1, _ROW), flat[whole:].unsqueeze(0)):
+            if rows.numel():
+                norms.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).to(device))
+    return torch.cat(norms).double().square().sum()
+
+
+def allocator_metrics(device: torch.device) -> dict[str, float]:
+    """The caching allocator's signs of memory pressure; a CPU has no such allocator."""
+    if device.type == "cpu":
+        return {}
+    stats = getattr(torch, device.type).memory_stats(device)
+    names = {
+        "num_alloc_retries": "allocator_retries",
+        "active_bytes.all.peak": "allocator_peak_active_bytes",
+        "inactive_split_bytes.all.peak": "allocator_peak_fragmented_bytes",
+    }
+    return {name: stats[key] for key, name in names.items() if key in stats}

@@ -1,0 +1,112 @@
+"""What the worker loop drives. Every rank makes the same calls in the same order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+
+from bench_specs.base import Record
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from pathlib import Path
+
+    import numpy as np
+    from numpy.typing import NDArray
+
+NO_LOSS = -100
+"""The label of a position that bears no loss."""
+
+Placed = TypeVar("Placed")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples as contiguous, writable [samples, seq_len] arrays.
+
+    `labels[i, j]` is the token to predict from `inputs[i, : j + 1]`, or NO_LOSS. Padding is on
+    the right, so causal attention needs no other mask. A batch may bear no loss at all.
+    """
+
+    inputs: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+class StepOutput(NamedTuple):
+    """The same on every rank."""
+
+    loss: float
+    """The mean over the global batch's loss-bearing tokens, before the update."""
+    grad_norm: float
+    """The global L2 norm of that mean's gradient, before clipping."""
+
+
+class Built(Record):
+    """What one rank really built: read it off the framework's objects, not off the request."""
+
+    world_size: int
+    """Ranks in the process group that it joined."""
+    data_rank: int = 0
+    """Which of the `dp` replicas it belongs to."""
+    pipeline_rank: int = 0
+    tensor_rank: int = 0
+    layers: list[int]
+    """The transformer layers that it holds, counted from 0 over the whole model."""
+    parameters: int
+    """Parameter elements that it holds between steps: its own shards, with any padding."""
+    dtypes: dict[str, str] = {}
+    """The dtypes of `compute`, `master_weights`, `optimizer_state` and `gradient_reduction`."""
+    settings: dict[str, Any] = {}
+    """Choices made for the framework that bear on speed, such as the attention kernel."""
+    notes: list[str] = []
+    """What a reader of the result should know, such as that a CPU shim was on."""
+
+
+class Trainer(Protocol[Placed]):
+    """One rank's model and optimizer."""
+
+    def describe(self) -> Built:
+        """Called once, before the first step."""
+
+    def place(self, batch: Batch) -> Placed:
+        """Put one micro-batch on the device. Outside the timing."""
+
+    def train_step(self, batches: Sequence[Placed], lr: float, loss_tokens: int) -> StepOutput:
+        """Train one step on this replica's micro-batches. This call is what bench times.
+
+        The loss is the sum of token losses over all replicas, divided by `loss_tokens` (1 or more).
+        """
+
+    def param_norm(self) -> float:
+        """The global L2 norm of the fp32 master weights, each counted once and padding not at all.
+
+        Outside the timing. Sum the squares accurately: a plain fp32 running sum is too coarse.
+        """
+
+    def barrier(self) -> None:
+        """Wait for every rank, so that all start a step together."""
+
+    def close(self) -> None:
+        """Leave the process group."""
+
+
+@runtime_checkable
+class Evaluating(Protocol):
+    """A trainer with the `eval` mode."""
+
+    def evaluate(self, batches: Sequence[Any], loss_tokens: int) -> float:
+        """The loss that `train_step` would report, with no effect on training."""
+
+
+@runtime_checkable
+class Checkpointing(Protocol):
+    """A trainer with the `checkpoint` mode. The core makes saving atomic and keeps the position."""
+
+    def save(self, folder: Path) -> None:
+        """Write weights and optimizer state into `folder`, which exists and all ranks share.
+
+        May be called before any step has been trained. Must not change training.
+        """
+
+    def load(self, folder: Path) -> None:
+        """Restore what `save` wrote with the same options and parallelism, before any step."""

@@ -1,0 +1,168 @@
+"""The workload: what to train, and how. Files, flags and `--set` all set these keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from bench_specs.base import Spec
+from bench_specs.intervals import Intervals, parse_intervals
+from bench_specs.layout import PipelineLayout
+from bench_specs.model import ModelSpec
+
+Precision = Literal["fp32", "bf16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+SYNTHETIC = "synthetic"
+
+PER_FRAMEWORK_KEYS = (
+    *("micro_batch", "dp", "tp", "pp", "vpp", "cp", "ep", "layout"),
+    *("precision", "device", "recompute", "threads", "warmup_steps"),
+)
+"""Keys that leave the work as it is, so that `plugins.<framework>.<key>` may override them."""
+
+
+class OptimizerSpec(Spec):
+    """The update rule. The core computes each step's rate; a trainer only applies it."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has no momentum and no weight decay."""
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's betas."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.1
+    """AdamW's decay, on matrices and embeddings only. Always 0 under `sgd`."""
+    clip: NonNegativeFloat = 1.0
+    """The largest global gradient norm; 0 turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls from `lr` to `min_lr` after its warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Trained steps over which the rate rises to `lr`."""
+    min_lr: NonNegativeFloat = 0.0
+    """The rate at the end of a falling schedule."""
+    decay_steps: PositiveInt | None = None
+    """The trained step at which the rate reaches `min_lr`. Default: `steps`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sgd_has_no_decay(cls, given: Any) -> Any:
+        sgd = isinstance(given, dict) and given.get("name") == "sgd"
+        return {"weight_decay": 0.0} | given if sgd else given
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        fields = type(self).model_fields
+        if self.name == "sgd":
+            unused = {"weight_decay": 0.0} | {key: fields[key].default for key in ("betas", "eps")}
+            for key, neutral in unused.items():
+                if getattr(self, key) != neutral:
+                    raise ValueError(f"sgd has no {key}; leave it out or use adamw")
+        if self.schedule == "constant" and (self.min_lr or self.decay_steps):
+            raise ValueError("min_lr and decay_steps need the schedule linear or cosine")
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr {self.min_lr} is above lr {self.lr}")
+        return self
+
+
+class Workload(Spec):
+    """A workload. The one in a result is resolved, and can be run again as a workload file."""
+
+    frameworks: tuple[str, ...] = ()
+    """The frameworks to run; `all` is every usable one."""
+    model: ModelSpec
+    """A name, short for `model.name`; other keys under `model` override its fields."""
+    weights: Literal["seeded", "pretrained"] = "seeded"
+    """`pretrained` reads the safetensors of the model's folder or Hub repository."""
+    data: str = SYNTHETIC
+    """`synthetic`, or the path of text, a folder, JSON Lines, `.npy` or `.bin` tokens."""
+    tokenizer: str | None = None
+    """`bytes`, a `tokenizer.json` or a Hub id. Default: the model's, else `bytes`."""
+    steps: PositiveInt = 20
+    """All steps, skipped ones included."""
+    warmup_steps: NonNegativeInt = 3
+    """Trained steps at a process's start that stay out of the timing."""
+    seq_len: PositiveInt
+    """Positions in a sample. Default: 128, or the model's limit if that is lower."""
+    global_batch: PositiveInt = 8
+    """Samples in a step, over all ranks."""
+    micro_batch: PositiveInt
+    """Samples in one forward pass. Default: the most, up to 4, that suits the parallelism."""
+    dp: PositiveInt = 1
+    """Data-parallel replicas."""
+    tp: PositiveInt = 1
+    """Tensor-parallel ranks."""
+    pp: PositiveInt = 1
+    """Pipeline ranks."""
+    vpp: PositiveInt = 1
+    """Virtual stages on each pipeline rank."""
+    cp: PositiveInt = 1
+    """Context-parallel ranks; above 1 only for planning."""
+    ep: PositiveInt = 1
+    """Expert-parallel ranks; above 1 only for planning."""
+    layout: str | None = None
+    """The parts on each stage (`7,5` or `Et*7|t*5L`), or `auto`. Default: even."""
+    precision: Precision = "fp32"
+    """`fp32` has TF32 off; `bf16` keeps master weights, optimizer state and reduction in fp32."""
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda` or a plugin's device."""
+    seed: NonNegativeInt = 0
+    """Seed of seeded weights and of synthetic data."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute nothing, attention's core, or whole layers in the backward pass."""
+    threads: PositiveInt | None = None
+    """CPU threads per rank. Default: cores / ranks."""
+    skip: Annotated[Intervals, BeforeValidator(parse_intervals)] = ()
+    """Steps to pass over: `3-5,9` or `[[3,5],[9,9]]`."""
+    checkpoint_every: PositiveInt | None = None
+    """Save after every so many steps."""
+    resume: str | None = None
+    """The run to continue from a checkpoint, or the sweep to finish."""
+    from_step: PositiveInt | None = None
+    """Resume from the checkpoint saved after this step. Default: the last."""
+    eval_every: PositiveInt | None = None
+    """Take the loss on held-out data after every so many steps."""
+    eval_data: str | None = None
+    """The held-out data, in any form that `data` takes. Synthetic data brings its own."""
+    eval_batches: PositiveInt = 4
+    """Global batches that an evaluation reads at most, from the start of the held-out data."""
+    repeat: PositiveInt = 1
+    """How many times to run, each time in fresh processes."""
+    sweep: dict[str, list[Any]] = {}
+    """Keys and their values; each combination gives a result."""
+    peak_tflops: PositiveFloat | Literal["measure"] | None = None
+    """One device's dense peak, for MFU; `measure` times a CPU's matmul. Default: by name."""
+    launcher: str = "local"
+    """What starts the ranks."""
+    tags: tuple[str, ...] = ()
+    """Labels, by which `latest:TAG` finds the run."""
+    optimizer: OptimizerSpec = Field(default_factory=lambda: OptimizerSpec())
+    plugins: dict[str, dict[str, Any]] = {}
+    """Each plugin's options, and the keys that a framework overrides."""
+
+    @property
+    def devices(self) -> int:
+        return self.dp * self.cp * self.tp * self.pp
+
+    @property
+    def micro_batches(self) -> int:
+        """Micro-batches that each replica accumulates in a step."""
+        return self.global_batch // (self.micro_batch * self.dp)
+
+    def pipeline_layout(self) -> PipelineLayout:
+        """The layout, checked against the model and the pipeline. `auto` must be resolved first."""
+        layers, mtp_layers = self.model.layers, self.model.mtp_layers
+        if self.layout is None:
+            return PipelineLayout.even(layers, self.pp * self.vpp, mtp_layers)
+        layout = PipelineLayout.parse(self.layout, mtp_layers)
+        layout.validate(layers, self.pp, self.vpp, mtp_layers)
+        return layout
