@@ -1,0 +1,1 @@
+"""What stored results say: summaries, comparisons and the same-work check."""

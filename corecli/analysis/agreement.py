@@ -1,0 +1,107 @@
+"""Where two curves of the same work agree, step by step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from bench_specs import Step
+from corecli.analysis.tolerances import SIGNALS, WINDOW, Tolerance
+
+Pair = tuple[Step, Step]
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    """Something wrong at a step."""
+
+    step: int
+    signal: str = field(compare=False)
+    text: str = field(compare=False)
+
+
+@dataclass
+class Agreement:
+    """What one repeat of the baseline and one of the candidate show."""
+
+    checked: list[Pair]
+    """The steps of the window that both processes trained themselves."""
+    later: list[Pair]
+    """The trained steps after them."""
+    mismatches: list[Finding]
+    doubts: list[Finding]
+    """What rules out `verified` without showing different work."""
+
+
+def common_steps(baseline: Sequence[Step], candidate: Sequence[Step]) -> list[Pair]:
+    theirs = {step.step: step for step in candidate}
+    return [(step, theirs[step.step]) for step in baseline if step.step in theirs]
+
+
+def difference(pair: Pair, signal: str) -> float | None:
+    """Absolute for the loss, else relative; None if a run lacks it; infinite unless both finite."""
+    first, second = (getattr(step, signal) for step in pair)
+    if first is None or second is None:
+        return None
+    if not (math.isfinite(first) and math.isfinite(second)):
+        return math.inf
+    gap = float(abs(first - second))
+    return gap if signal == "loss" or not gap else gap / float(max(abs(first), abs(second)))
+
+
+def agreement(
+    baseline: Sequence[Step], candidate: Sequence[Step], tolerance: Tolerance
+) -> Agreement:
+    """Judge two curves, each of one repeat."""
+    common = common_steps(baseline, candidate)
+    trained = [pair for pair in common if difference(pair, "loss") is not None]
+    # A resumed run's inherited steps belong to its curve, but say nothing of its own process.
+    start = sum(bool(first.inherited or second.inherited) for first, second in trained)
+    end = start + WINDOW
+    # Runs that were bit for bit alike up to a checkpoint start afresh there.
+    alike = not any(difference(pair, signal) for pair in trained[:start] for signal in SIGNALS)
+    origin = start if alike else 0
+
+    mismatches = [finding for pair in common for finding in _different_inputs(pair)]
+    doubts = list(_non_finite([*baseline, *candidate]))
+    for age, pair in enumerate(trained[origin:end]):
+        if age < WINDOW:
+            mismatches += _beyond(pair, tolerance, age)
+        elif origin + age >= start:
+            doubts += (
+                Finding(
+                    found.step, found.signal, f"{found.text}, but they had drifted by the resume"
+                )
+                for found in _beyond(pair, tolerance, WINDOW - 1)
+            )
+    return Agreement(trained[start:end], trained[end:], mismatches, doubts)
+
+
+def _different_inputs(pair: Pair) -> Iterator[Finding]:
+    """What the loop feeds a trainer never drifts, so it is held equal on every step."""
+    first, second = pair
+    if bool(first.skipped) != bool(second.skipped):
+        which = "baseline" if first.skipped else "candidate"
+        yield Finding(first.step, "skipped", f"only the {which} skipped it")
+    if first.batch_digest and second.batch_digest and first.batch_digest != second.batch_digest:
+        yield Finding(first.step, "batch_digest", "the batches differ")
+    # Machines may round a cosine differently in its last digit.
+    if (difference(pair, "lr") or 0) > 1e-9:
+        yield Finding(first.step, "lr", f"lr is {first.lr:.9g} against {second.lr:.9g}")
+
+
+def _beyond(pair: Pair, tolerance: Tolerance, age: int) -> Iterator[Finding]:
+    for signal in SIGNALS:
+        gap, limit = difference(pair, signal), tolerance.limit(signal, age)
+        first, second = (getattr(step, signal) for step in pair)
+        if gap is not None and gap > limit and (math.isfinite(first) or math.isfinite(second)):
+            text = f"{signal} is {first:.8g} against {second:.8g}"
+            if math.isfinite(gap):
+                text += f" ({gap:.1e} apart, {limit:.1e} allowed)"
+            yield Finding(pair[0].step, signal, text)
+
+
+def _non_finite(steps: Sequence[Step]) -> Iterator[Finding]:
+    for step in steps:
+        for signal in SIGNALS:
+            if (value := getattr(step, signal)) is not None and not math.isfinite(value):
+                yield Finding(step.step, signal, f"{signal} is {value}")
