@@ -1,0 +1,1 @@
+"""Models: where their shapes and weights come from, and what they cost."""

@@ -1,0 +1,46 @@
+"""Reading a Hugging Face `config.json` into the fields of a ModelSpec."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from bench_specs import InputError, ModelSpec, UnsupportedError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold one JSON object, not a {type(document).__name__}.")
+    return document
+
+
+def read_config(path: Path, label: str) -> dict[str, Any]:
+    """The fields, checked. Errors call the file `label`."""
+    from corecli.models.hf_types import MODEL_TYPES
+
+    config = read_json(path)
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in MODEL_TYPES:
+        problem = "it has no model_type" if kind is None else f"model_type {kind} is not supported"
+        raise UnsupportedError(f"{label}: {problem}; bench reads {', '.join(MODEL_TYPES)}.")
+    try:
+        stated = MODEL_TYPES[kind].model_validate(config).fields()
+        fields = {key: value for key, value in stated.items() if value is not None}
+        ModelSpec.model_validate(fields | {"name": label})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        rule = first["msg"].removeprefix("Value error, ")
+        shown = f" is {first['input']!r}" if not isinstance(first["input"], dict) else ""
+        raise InputError(f"{label}: {f'{key}{shown}: ' if key else ''}{rule}.") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{label}: {error}") from None
+    return fields

@@ -1,0 +1,58 @@
+"""What a model's name stands for: a preset, a `config.json`, a model folder or a Hub id."""
+
+import difflib
+import re
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from bench_specs import InputError
+from corecli.models.hf_config import read_config
+from corecli.models.hub import cached_file, hub_file
+
+CONFIG = "config.json"
+
+
+def presets() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))
+
+
+def model_fields(name: str) -> dict[str, Any]:
+    """The ModelSpec fields that the source states, so that an override re-derives the rest."""
+    if (preset := presets().get(name)) is not None:
+        return {"name": name} | {key: preset[key] for key in preset if key != "repository"}
+    path = Path(name).expanduser()
+    config = path if path.is_file() else model_file(name, CONFIG)
+    if config is None:
+        raise InputError(f"model {name} has no {CONFIG}.")
+    return {"name": name} | read_config(config, label=str(config) if path.exists() else name)
+
+
+def model_file(name: str, filename: str, *, download: bool = True) -> Path | None:
+    """A file of the model's folder or Hub repository, or None if it has no such file."""
+    home = _home(name)
+    if isinstance(home, str):
+        return hub_file(home, filename) if download else cached_file(home, filename)
+    return home / filename if home and (home / filename).is_file() else None
+
+
+def _home(name: str) -> Path | str | None:
+    """The folder or the Hub repository that holds the model's files, if it has one."""
+    known = presets()
+    if name in known:
+        repository: str | None = known[name].get("repository")
+        return repository
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        # Beside `gpt2.config.json` may lie the files of any other model.
+        return path.parent if path.name == CONFIG else None
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and path.suffix != ".json":
+        return name
+    if len(path.parts) > 1 or path.suffix == ".json":
+        raise InputError(f"model {name}: no such file or folder.")
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"did you mean {nearest[0]}?" if nearest else f"the presets are {', '.join(known)}."
+    raise InputError(f"model {name!r} is no preset, path or Hub id (owner/name); {hint}")
