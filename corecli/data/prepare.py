@@ -1,30 +1,114 @@
 """Turns a workload's data keys into a DataSource, refusing what is wrong before any rank starts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bench_specs.errors import InputError
 from bench_specs.workload import SYNTHETIC, Workload
+from corecli.data.checks import check_vocabulary, count_samples, truncation_warnings
+from corecli.data.corpus import Corpus
 from corecli.data.identity import identify
-from corecli.data.source import DataSource, StoredArray, Synthetic, read_checked
+from corecli.data.source import DataSource, Padded, StoredArray, Synthetic
 from corecli.data.token_files import find_token_file, open_token_file
+from corecli.data.tokenizer import BYTES, ByteTokenizer, find_tokenizer
 
 
 def prepare_data(workload: Workload, held_out: bool = False) -> DataSource:
-    """The training data or, with `held_out`, the data of evaluations."""
+    """A run's training data or, with `held_out`, the data of its evaluations."""
+    with _readable():
+        _refuse_ignored_keys(workload)
+    return load_data(workload, held_out)
+
+
+def load_data(workload: Workload, held_out: bool = False) -> DataSource:
+    """As `prepare_data`, for a reader that does not run the workload."""
     name = (workload.eval_data or SYNTHETIC) if held_out else workload.data
-    content: Synthetic | StoredArray
-    if name == SYNTHETIC:
-        content = Synthetic(seed=workload.seed, held_out=held_out)
-    elif file := find_token_file(Path(name).expanduser().absolute()):
-        content = open_token_file(file)
-        read_checked(content, 0, min(content.length, 1 << 22), workload.model.vocab)
-        if content.length <= workload.seq_len:
-            raise InputError(f"{name} holds too few tokens for one sample.")
-    else:
-        raise InputError(f"{name} is not a token file.")
+    seq_len, vocab = workload.seq_len, workload.model.vocab
+    wanted = range((workload.from_step or 0) * workload.global_batch, _samples(workload, held_out))
+    tokenizer, warnings = None, []
+    content: Synthetic | StoredArray | Padded
+    with _readable():
+        if name == SYNTHETIC:
+            content = Synthetic(seed=workload.seed, held_out=held_out)
+        elif file := find_token_file(_path(name)):
+            content = open_token_file(file)
+            count_samples(name, content, seq_len)
+            check_vocabulary(content, range(wanted.stop) if held_out else wanted, seq_len, vocab)
+        else:
+            corpus = Corpus(_path(name))
+            tokenizer = find_tokenizer(workload) if corpus.needs_tokenizer else None
+            content = corpus.tokenise(tokenizer or ByteTokenizer(), vocab)
+    if not isinstance(content, Synthetic):
+        warnings += _size_warnings(name, content, workload, held_out)
+    fell_back = tokenizer and tokenizer.name == BYTES and not workload.tokenizer
+    if fell_back and workload.weights == "pretrained":
+        warnings.append(
+            f"{workload.model.name} has no tokenizer.json, so its pretrained weights are fed "
+            "bytes; give its tokenizer with --tokenizer."
+        )
     return DataSource(
         content=content,
-        seq_len=workload.seq_len,
-        vocab=workload.model.vocab,
+        seq_len=seq_len,
+        vocab=vocab,
         identity=identify(content),
+        tokenizer=tokenizer.name if tokenizer else None,
+        warnings=tuple(warnings),
     )
+
+
+def _samples(workload: Workload, held_out: bool) -> int:
+    return workload.global_batch * (workload.eval_batches if held_out else workload.steps)
+
+
+def _size_warnings(
+    name: str, content: StoredArray | Padded, workload: Workload, held_out: bool
+) -> Iterator[str]:
+    if isinstance(content, Padded):
+        samples = content.bounds.length - 1
+        yield from truncation_warnings(name, content, workload.seq_len)
+    else:
+        samples = count_samples(name, content, workload.seq_len)
+    if not held_out and samples < _samples(workload, held_out):
+        yield (
+            f"{name} holds {samples} samples, so they repeat from step "
+            f"{samples // workload.global_batch + 1}; give more data to avoid that."
+        )
+
+
+def _refuse_ignored_keys(workload: Workload) -> None:
+    if workload.eval_every is None:
+        if workload.eval_data is not None:
+            raise InputError("eval_data is never read without eval_every; add --eval-every N.")
+        if workload.eval_batches != Workload.model_fields["eval_batches"].default:
+            raise InputError("eval_batches has no effect without eval_every; add --eval-every N.")
+    elif workload.eval_data is None and workload.data != SYNTHETIC:
+        raise InputError(
+            f"eval_every needs held-out data, and none is split off {workload.data}; "
+            "add --eval-data FILE."
+        )
+    if workload.tokenizer and not any(map(_holds_text, (workload.data, workload.eval_data))):
+        raise InputError(
+            f"tokenizer {workload.tokenizer} would go unused, as the data ({workload.data}) is "
+            "tokens already; leave it out, or give text with --data."
+        )
+
+
+def _holds_text(name: str | None) -> bool:
+    if name is None or name == SYNTHETIC or find_token_file(_path(name)):
+        return False
+    return Corpus(_path(name)).needs_tokenizer
+
+
+def _path(name: str) -> Path:
+    if not name:
+        raise InputError("the path of the data is empty; give a file, a folder or synthetic.")
+    return Path(name).expanduser().absolute()
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot prepare the data: {error}.") from None

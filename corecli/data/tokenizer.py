@@ -1,0 +1,120 @@
+"""Text to ids and back: UTF-8 bytes, or a Hugging Face `tokenizer.json`."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import tokenizers
+
+from bench_specs.errors import InputError
+from bench_specs.workload import Workload
+from corecli.models.source import model_file
+
+BYTES = "bytes"
+
+_FILE = "tokenizer.json"
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+
+class Tokenizer(Protocol):
+    name: str
+    """As the `tokenizer` key takes it."""
+    fingerprint: str
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, with no special tokens added."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, with an id that the tokenizer lacks shown as `<id>`."""
+
+    def separator(self) -> list[int]:
+        """What goes between two documents."""
+
+
+class ByteTokenizer:
+    name = fingerprint = BYTES
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raw = b"".join(b"%c" % token if token < 256 else b"<%d>" % token for token in ids)
+        return raw.decode(errors="backslashreplace")
+
+    def separator(self) -> list[int]:
+        return list(b"\n")
+
+
+class FileTokenizer:
+    """Parses its file only when needed, which a cached corpus never does."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self._json = path.read_bytes()
+        self.fingerprint = hashlib.sha256(self._json).hexdigest()
+
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        try:
+            tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(
+                self._json.decode("utf-8-sig")
+            )
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"tokenizer {self.name} is not a {_FILE}: {error}.") from None
+        # A file may have been saved with settings that would cut, pad or vary the ids.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if isinstance(tokenizer.model, tokenizers.models.BPE):
+            tokenizer.model.dropout = None
+        return tokenizer
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        tokenizer = self._tokenizer
+        try:
+            encodings = tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"tokenizer {self.name} cannot encode the data: {error}.") from None
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text, start = "", 0
+        for index, token in enumerate(ids):
+            if self._tokenizer.id_to_token(token) is None:
+                text += f"{self._decode(ids[start:index])}<{token}>"
+                start = index + 1
+        return text + self._decode(ids[start:])
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def separator(self) -> list[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        ids = {token.content: number for number, token in added.items()}
+        known = [ids[content] for content in _END_OF_TEXT if content in ids]
+        return known[:1] or self.encode(["\n"])[0]
+
+
+def find_tokenizer(workload: Workload) -> Tokenizer:
+    """The one asked for, else the model's, else bytes."""
+    name = workload.tokenizer or workload.model.name
+    local = Path(name).expanduser().absolute()
+    if name == BYTES:
+        return ByteTokenizer()
+    if workload.tokenizer and local.is_file():
+        return FileTokenizer(str(local), local)
+    if workload.tokenizer and local.is_dir():
+        path = local / _FILE if (local / _FILE).is_file() else None
+    elif workload.tokenizer and (name.endswith(".json") or name.count("/") != 1):
+        raise InputError(
+            f"tokenizer {name} does not exist; give {BYTES}, the path of a {_FILE}, "
+            "or a Hub id such as openai-community/gpt2."
+        )
+    else:
+        path = model_file(name, _FILE)
+    if path:
+        return FileTokenizer(str(path.absolute()) if local.exists() else name, path)
+    if workload.tokenizer:
+        raise InputError(f"tokenizer {name} has no {_FILE}.")
+    return ByteTokenizer()
