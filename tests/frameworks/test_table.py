@@ -1,0 +1,63 @@
+"""The frameworks against transformers, against their own one-rank runs and against each other."""
+
+import pytest
+
+from tests.frameworks import checks
+from tests.frameworks.table import CASES, FRAMEWORKS, ONE_RANK, rows, tier
+
+SIGNALS = ["loss", "grad_norm", "param_norm"]
+
+
+def assert_verified(bench, baseline, *candidates):
+    paths = [result["path"] for result in (baseline, *candidates)]
+    verdicts = bench("compare", *paths, "--json", code=None).json["candidates"]
+    assert [verdict["same_work"] for verdict in verdicts] == ["verified"] * len(candidates), (
+        verdicts
+    )
+    assert all(verdict["signals"] == SIGNALS for verdict in verdicts)
+
+
+@pytest.mark.parametrize(("name", "framework"), rows())
+def test_trains_as_transformers_does(bench, trained, name, framework):
+    case, (result, expected) = CASES[name], trained(name, framework)
+    steps = bench.steps(result)
+    if case.keys.get("precision") == "bf16":
+        worst = checks.check_curve(steps, expected.steps, checks.BF16)
+        assert worst > checks.FP32["loss"], "as exact as fp32, so it did not run in bf16"
+    else:
+        limits = checks.REAL if case.work.data == "text" else checks.FP32
+        checks.check_curve(steps, expected.steps, limits)
+    checks.check_totals(case, result, steps, expected)
+    checks.check_ranks(case, result, expected)
+    for baseline, work in ONE_RANK.items():
+        if work == case.work and baseline != name:
+            assert_verified(bench, trained(baseline, framework)[0], result)
+
+
+@pytest.mark.parametrize(("name", "framework"), rows(lambda case: case.resume))
+def test_resumes_inside_a_skipped_interval(bench, trained, name, framework):
+    whole, expected = trained(name, framework)
+    assert whole["checkpoints"] == [4, 8, 12]
+    before = bench.steps(whole)
+    resumed = bench.run("--resume", whole["path"], "--from-step", 4)
+    steps = bench.steps(resumed)
+    assert [step["step"] for step in steps if step.get("inherited")] == [1, 2, 3, 4]
+    limits = {"loss": 1e-6, "eval_loss": 1e-6, "grad_norm": 1e-6, "lr": 0}
+    checks.check_curve(steps, before, limits)
+    checks.check_totals(CASES[name], resumed, steps, expected)
+    assert bench.steps(whole) == before
+    assert_verified(bench, whole, resumed)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=tier(name))
+        for name, case in CASES.items()
+        if case.resume or case.work.data != "tokens"
+    ],
+)
+def test_all_three_verify_each_other(bench, trained, name):
+    first, second, third = (trained(name, framework)[0] for framework in FRAMEWORKS)
+    assert_verified(bench, first, second, third)
+    assert_verified(bench, second, third)
