@@ -62,7 +62,7 @@ def check_ranks(case, result, expected):
     ranks, layers = result["ranks"], layers_by_pipeline_rank(case, expected.tensors)
     places = sorted((r["data_rank"], r["tensor_rank"], r["pipeline_rank"]) for r in ranks)
     assert places == [(d, t, p) for d in range(dp) for t in range(tp) for p in range(pp)]
-    options = result["framework"]["options"]
+    options, shards = result["framework"]["options"], case.shards or dp
     shards_weights = options.get("strategy") in ("fsdp2", "fsdp1", "hsdp")
     shards_weights |= options.get("sharding_stage") == 3
     for rank in ranks:
@@ -70,13 +70,13 @@ def check_ranks(case, result, expected):
         assert rank["layers"] == layers[rank["pipeline_rank"]]
         least, most = parameter_range(case, expected.tensors, rank)
         # Shards are cut at rows or at whole tensors, so they are only nearly equal.
-        if shards_weights and dp > 1:
-            assert 0.9 * least / dp <= rank["parameters"] <= 1.1 * most / dp, rank
+        if shards_weights and shards > 1:
+            assert 0.9 * least / shards <= rank["parameters"] <= 1.1 * most / shards, rank
         else:
             assert least <= rank["parameters"] <= most, rank
         if case.work.optimizer["name"] == "adamw":
             # Two fp32 moments for each parameter. In bf16 its master copy may be counted too.
-            held = rank["metrics"]["optimizer_state_bytes"] * (dp if case.sharded else 1)
+            held = rank["metrics"]["optimizer_state_bytes"] * shards
             each = 12 if case.keys.get("precision") == "bf16" else 8
             assert 0.8 * 8 * least <= held <= 1.2 * each * most, rank
     if pp > 1:

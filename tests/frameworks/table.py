@@ -51,15 +51,16 @@ class Case:
     options: dict = field(default_factory=dict)
     """Each framework's options."""
     frameworks: tuple[str, ...] = FRAMEWORKS
-    sharded: bool = True
-    """Whether the optimizer's state must be divided among the replicas."""
+    shards: int | None = None
+    """Among how many replicas the optimizer's state must be divided. Default: all."""
     resume: bool = False
     """Also save and evaluate every 4 steps, and resume from step 4, which is skipped."""
 
 
-def own(framework, keys, **options):
-    """A case of one framework's own mode."""
-    return {"keys": keys, "options": {framework: options}, "frameworks": (framework,)}
+def own(frameworks, keys, **options):
+    """A mode that only these frameworks have, under these options."""
+    names = tuple(frameworks.split())
+    return {"keys": keys, "options": dict.fromkeys(names, options), "frameworks": names}
 
 
 def real(name):
@@ -72,7 +73,7 @@ DP2 = {"dp": 2}
 MODES = {
     "one-rank": {"keys": {"micro_batch": 4}},
     "dp2-sharded": {"keys": DP2 | {"micro_batch": 1}, "resume": True},
-    "dp2-unsharded": {"keys": DP2, "options": UNSHARDED, "sharded": False},
+    "dp2-unsharded": {"keys": DP2, "options": UNSHARDED, "shards": 1},
     "pp2": {"keys": PP2, "resume": True},
     "pp3": {"keys": {"pp": 3, "layout": "5,4,3"}},
     "bare-ends": {"keys": {"pp": 3, "layout": "E|t*12|L"}},
@@ -81,7 +82,7 @@ MODES = {
     "tp2-pp2": {"keys": PP2 | {"tp": 2}},
     "dp2-pp2-recompute": {"keys": PP2 | DP2 | {"recompute": "full"}},
     "selective": {"keys": {"micro_batch": 8, "recompute": "selective"}},
-    "sequence-parallel": own("megatron", {"tp": 2}, sequence_parallel=True),
+    "sequence-parallel": own("megatron fsdp", {"tp": 2}, sequence_parallel=True),
     "stage2": own("paddle", DP2, sharding_stage=2),
     "stage3": own("paddle", DP2, sharding_stage=3),
     "flat-parameters": own("fsdp", DP2, strategy="fsdp1"),
@@ -95,6 +96,8 @@ CASES = {
         GPT2, {"pp": 2, "vpp": 2, "layout": "4,2,3,3"}, frameworks=("megatron", "fsdp")
     ),
     "gpt2-gpipe": Case(GPT2, **own("fsdp", PP2, schedule="gpipe")),
+    "gpt2-hsdp": Case(GPT2, **own("fsdp", {"dp": 4}, strategy="hsdp"), shards=2),
+    "llama-offload": Case(LLAMA, **own("fsdp", DP2, cpu_offload=True)),
     "llama-dp2-tp2": Case(LLAMA, DP2 | {"tp": 2}),
     "llama-bf16": Case(LLAMA, {"precision": "bf16"}, frameworks=("megatron", "fsdp")),
     "gpt2-bf16-dp2": Case(GPT2, DP2 | {"precision": "bf16"}, frameworks=("megatron", "fsdp")),
@@ -102,7 +105,7 @@ CASES = {
     "padded-dp2": Case(PADDED, DP2),
     "padded-pp2": Case(PADDED, {"pp": 2}),
     "sgd-one-rank": Case(TIED_SGD),
-    "sgd-dp2": Case(TIED_SGD, DP2, UNSHARDED, sharded=False),
+    "sgd-dp2": Case(TIED_SGD, DP2, UNSHARDED, shards=1),
     "real-distilgpt2": real("distilbert/distilgpt2"),
     "real-gpt2": real("openai-community/gpt2"),
     "real-smollm2": real("HuggingFaceTB/SmolLM2-135M-Instruct"),
