@@ -18,9 +18,8 @@ class GlobalBatch:
     """A step's samples, over all ranks."""
 
     batch: Batch
-    lengths: Tokens
-    """Each row's real input positions; the rest is padding."""
     tokens: int
+    """Real input positions; the rest is padding."""
     loss_tokens: int
     attended_keys: float | None
     """For padded data: the mean length of the sample that a token is in."""
@@ -51,12 +50,15 @@ class Dataset(ABC):
         tokens = int(lengths.sum())
         return GlobalBatch(
             batch=Batch(inputs, labels),
-            lengths=lengths,
             tokens=tokens,
             loss_tokens=int(np.count_nonzero(labels != NO_LOSS)),
             attended_keys=int(lengths @ lengths) / tokens if self.padded and tokens else None,
             digest=hashlib.sha256(np.array([inputs, labels], "<i4")).hexdigest()[:16],
         )
+
+    @abstractmethod
+    def sample(self, number: int) -> tuple[Tokens, Tokens]:
+        """One sample's tokens and the labels aligned with them, before shifting and padding."""
 
     @abstractmethod
     def _fill(self, first: int, inputs: Tokens, labels: Tokens, lengths: Tokens) -> None:
@@ -67,6 +69,10 @@ class _Stream(Dataset):
     def __init__(self, read: Callable[[int, int], Tokens], samples: int | None, seq_len: int):
         super().__init__(samples, seq_len)
         self._read = read
+
+    def sample(self, number: int) -> tuple[Tokens, Tokens]:
+        tokens = self._read(number * self.seq_len, (number + 1) * self.seq_len + 1)
+        return tokens, tokens
 
     def _fill(self, first: int, inputs: Tokens, labels: Tokens, lengths: Tokens) -> None:
         start = first * self.seq_len
@@ -83,14 +89,16 @@ class _Padded(Dataset):
         super().__init__(content.bounds.length - 1, seq_len)
         self._content = content
 
+    def sample(self, number: int) -> tuple[Tokens, Tokens]:
+        start, stop = self._content.bounds.read(number, number + 2).tolist()
+        stop = min(stop, start + self.seq_len + 1)
+        return self._content.tokens.read(start, stop), self._content.labels.read(start, stop)
+
     def _fill(self, first: int, inputs: Tokens, labels: Tokens, lengths: Tokens) -> None:
-        bounds = self._content.bounds.read(first, first + len(inputs) + 1)
-        tokens = self._content.tokens.read(int(bounds[0]), int(bounds[-1]))
-        targets = self._content.labels.read(int(bounds[0]), int(bounds[-1]))
-        lengths[:] = np.clip(np.diff(bounds) - 1, 0, self.seq_len)
-        for row, (start, length) in enumerate(zip(bounds[:-1] - bounds[0], lengths, strict=True)):
-            inputs[row, :length] = tokens[start : start + length]
-            labels[row, :length] = targets[start + 1 : start + 1 + length]
+        for row in range(len(inputs)):
+            tokens, targets = self.sample(first + row)
+            lengths[row] = length = len(tokens) - 1
+            inputs[row, :length], labels[row, :length] = tokens[:-1], targets[1:]
 
 
 def open_dataset(source: DataSource) -> Dataset:

@@ -1,6 +1,6 @@
 """Cuts a long text into pieces that tokenise to the same ids as the whole.
 
-A cut falls at the end of a word, and only where the tokenizer shows that the text after it
+A cut falls at the edge of a word, and only where the tokenizer shows that the text after it
 leaves the tokens before it alone. Each piece is encoded behind the text that led up to it, whose
 ids are then dropped: a tokenizer that marks the start of a text so marks only the real start.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from corecli.data.tokenizer import Tokenizer
 
-_WORD_END = re.compile(r"(?<=\w)\W")
+_WORD_EDGE = re.compile(r"\b")
 _CONTEXT = 512
 _TRIES = 16
 
@@ -45,7 +45,7 @@ def cut_into_pieces(
 
 def _safe_cut(text: str, start: int, stop: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
     """A cut between `start` and `stop`, and the number of ids in the context before it."""
-    for match in islice(_WORD_END.finditer(text, start, stop), _TRIES):
+    for match in islice(_WORD_EDGE.finditer(text, start, stop), _TRIES):
         cut = match.start()
         context = text[max(cut - _CONTEXT, 0) : cut]
         before, across = tokenizer.encode([context, context + text[cut : cut + _CONTEXT]])

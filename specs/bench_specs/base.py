@@ -22,7 +22,9 @@ class Document(BaseModel):
 class Spec(Document):
     """What a user asks for. An unknown key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
 
 class Record(Document):

@@ -12,7 +12,7 @@ class Collector(ABC):
 
     def start(self, pids: Sequence[int]) -> None:
         """Called once the ranks' processes exist."""
-        return None
+        return
 
     @abstractmethod
     def sample(self) -> Mapping[str, float]:
@@ -23,4 +23,4 @@ class Collector(ABC):
 
     def stop(self) -> None:
         """Called once the ranks have ended, if `start` succeeded."""
-        return None
+        return

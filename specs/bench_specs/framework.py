@@ -73,7 +73,7 @@ class Framework(ABC, Generic[OptionsT]):
 
     def check(self, job: Job[OptionsT]) -> None:
         """Raise UnsupportedError for whatever else cannot be honoured. In the `bench` process."""
-        return None
+        return
 
     def environment(self, job: Job[OptionsT], rank: Rank) -> Mapping[str, str]:
         """Variables to set in a worker before the framework is imported."""

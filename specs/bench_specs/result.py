@@ -208,6 +208,9 @@ class SweepPoint(Record):
 
     id: str
     values: dict[str, Any]
+    """The swept keys, as this run had them."""
+    request: dict[str, Any] = {}
+    """The keys that the whole sweep was started with."""
 
 
 class Result(Record):

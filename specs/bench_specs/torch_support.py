@@ -79,7 +79,9 @@ def _cuda_versions(cuda: Any) -> dict[str, str]:
 def join_ranks(context: TrainerContext[Any]) -> torch.device:
     """Start torch's default process group, and return this rank's device."""
     rank, device = context.rank, context.job.device
-    own = torch.device("cpu") if device.kind == "cpu" else torch.device(device.kind, rank.local_rank)
+    own = (
+        torch.device("cpu") if device.kind == "cpu" else torch.device(device.kind, rank.local_rank)
+    )
     dist.init_process_group(
         device.backend,
         # torch's TCP store listens on every interface, whatever address it is given.

@@ -1,0 +1,132 @@
+"""Reasons to distrust a run's speed or MFU, each with its remedy."""
+
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+from statistics import mean, median, median_low, stdev
+
+from bench_specs.result import Result, Step
+from corecli.analysis.processes import measured_seconds
+from corecli.analysis.uncertainty import MIN_STEPS
+
+# Steps on a quiet machine vary by about 2%. The limits sit far above that, so that a warning is
+# rare enough to be read.
+STEP_NOISE = 0.10
+PROCESS_NOISE = 0.05
+WIDE_INTERVAL = 0.05
+DRIFT = 0.10
+COLD_STEP = 0.25
+OUTLIER_SIGMAS = 5
+
+
+def timing_warnings(result: Result, steps: Sequence[Step]) -> list[str]:
+    """Call it after `summarize`."""
+    repeats = measured_seconds(steps)
+    judged = [seconds for seconds in repeats if len(seconds) >= MIN_STEPS]
+    # A cold start also looks like drift, and both look like noise: name the likeliest cause only.
+    unsteady = (_cold_start(result, judged) or _drift(judged)) if judged else None
+    found = (
+        _nothing_measured(result, steps) if not repeats else unsteady or _noise(result, repeats),
+        _oversubscribed(result),
+        _mfu(result),
+    )
+    return [warning for warning in found if warning]
+
+
+def _nothing_measured(result: Result, steps: Sequence[Step]) -> str | None:
+    if result.status != "ok":
+        return None
+    if not any(step.warmup and not step.inherited for step in steps):
+        return "No step was trained, so there is no speed; skip fewer steps or raise --steps."
+    return (
+        "Every trained step was warm-up, so there is no speed; "
+        "raise --steps or lower --warmup-steps."
+    )
+
+
+def _jitter(seconds: Sequence[float]) -> float:
+    """The steps' standard deviation, estimated so that outliers and trends do not inflate it."""
+    return 1.05 * median(abs(b - a) for a, b in pairwise(seconds))
+
+
+def _cold_start(result: Result, repeats: Sequence[Sequence[float]]) -> str | None:
+    def cold_steps(seconds: Sequence[float]) -> int:
+        usual = median(seconds)
+        limit = usual + max(COLD_STEP * usual, OUTLIER_SIGMAS * _jitter(seconds))
+        count = len(list(takewhile(lambda value: value > limit, seconds)))
+        return count if seconds[0] > max(seconds[count:]) else 0
+
+    if not (cold := median_low(cold_steps(seconds) for seconds in repeats)):
+        return None
+    factor = median(seconds[0] / median(seconds) for seconds in repeats)
+    return (
+        f"The warm-up is too short: the first measured step took {factor:.1f} times the median; "
+        f"use --warmup-steps {result.workload.get('warmup_steps', 0) + cold}."
+    )
+
+
+def _drift(repeats: Sequence[Sequence[float]]) -> str | None:
+    def change(seconds: Sequence[float]) -> float:
+        third = len(seconds) // 3
+        early, late = median(seconds[:third]), median(seconds[-third:])
+        chance = OUTLIER_SIGMAS * _jitter(seconds) * (2 / third) ** 0.5
+        return late / early - 1 if abs(late - early) > chance else 0.0
+
+    drift = median(change(seconds) for seconds in repeats)
+    if drift > DRIFT:
+        return (
+            f"Step time drifted up by {drift:.0%} from the first third of the run to the last; "
+            "look for throttling, growing memory or another job, and run again."
+        )
+    if drift < -DRIFT:
+        return (
+            f"Step time drifted down by {-drift:.0%} from the first third of the run to the last; "
+            "raise --warmup-steps and --steps until it settles."
+        )
+    return None
+
+
+def _noise(result: Result, repeats: Sequence[Sequence[float]]) -> str | None:
+    bounds = result.summary.tokens_per_second_interval
+    if not bounds or (width := (bounds[1] / bounds[0]) ** 0.5 - 1) <= WIDE_INTERVAL:
+        return None
+    means = [mean(seconds) for seconds in repeats]
+    within = [stdev(seconds) / mean(seconds) for seconds in repeats if len(seconds) > 1]
+    if within and median(within) > STEP_NOISE:
+        cause, flag = f"step times vary by {median(within):.0%}", "--steps"
+    elif len(means) > 1 and stdev(means) / mean(means) > PROCESS_NOISE:
+        cause, flag = f"repeats differ by {stdev(means) / mean(means):.0%}", "--repeat"
+    else:
+        return None
+    return (
+        f"The timing is noisy: {cause}, which leaves the speed uncertain by {width:.0%}; "
+        f"stop other work on the machine or raise {flag}."
+    )
+
+
+def _oversubscribed(result: Result) -> str | None:
+    ranks, threads = result.summary.devices, result.environment.threads
+    cores = result.environment.cores
+    if not (ranks and threads and cores) or ranks * threads <= cores:
+        return None
+    remedy = f"--threads {cores // ranks}" if ranks <= cores else f"at most {cores} ranks"
+    return (
+        f"ranks {ranks} × threads {threads} is more than the {cores} cores, so the speed "
+        f"includes waiting for one; to measure speed, use {remedy}."
+    )
+
+
+def _mfu(result: Result) -> str | None:
+    summary, device = result.summary, result.environment.device
+    if summary.mfu and summary.mfu > 1:
+        return (
+            f"MFU is {summary.mfu:.0%}, above 100%: the {summary.peak_source} peak of "
+            f"{summary.peak_tflops:.4g} TFLOP/s is too low for this device and precision, or the "
+            "work was not all done; give the right one with --peak-tflops."
+        )
+    accelerator = device is not None and device.count is not None
+    if device and accelerator and summary.tflops_per_device and not summary.peak_tflops:
+        return (
+            f"No MFU: the {result.workload.get('precision', 'dense')} peak of "
+            f"{device.model or 'this device'} is not known; give it with --peak-tflops."
+        )
+    return None

@@ -1,0 +1,81 @@
+"""95% intervals on a speed and on a ratio of speeds. docs/numbers.md explains the method.
+
+Errors are relative, so that they are errors of the logarithm and add in a ratio. Token counts are
+fixed by the workload: only the times are noisy.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from bench_specs.result import Step
+from corecli.analysis.processes import by_repeat
+
+MIN_STEPS = 8
+"""The fewest measured steps from which a single process gives an interval."""
+
+_MAX_CORRELATION = 0.9
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The relative variance of a speed, and how well that variance is itself known."""
+
+    variance: float
+    degrees_of_freedom: float
+    processes: int
+
+
+def speed_uncertainty(steps: Sequence[Step]) -> Uncertainty | None:
+    """From the spread between repeats, or within the only one. None with too few steps."""
+    repeats = [
+        [(s.seconds, s.tokens) for s in repeat if s.measured and s.seconds and s.tokens]
+        for repeat in by_repeat(steps)
+    ]
+    repeats = [repeat for repeat in repeats if repeat]
+    if len(repeats) > 1:
+        return _between_processes(repeats)
+    if repeats and len(repeats[0]) >= MIN_STEPS:
+        return _within_process([seconds for seconds, _ in repeats[0]])
+    return None
+
+
+def interval(estimate: float, *parts: Uncertainty) -> tuple[float, float]:
+    """The interval of a speed (one part) or of a ratio of two, by Welch's degrees of freedom."""
+    variance = sum(part.variance for part in parts)
+    if variance == 0:
+        return estimate, estimate
+    freedom = 1 / sum((part.variance / variance) ** 2 / part.degrees_of_freedom for part in parts)
+    factor = math.exp(float(stdtrit(freedom, 0.975)) * math.sqrt(variance))
+    return estimate / factor, estimate * factor
+
+
+def _between_processes(repeats: Sequence[Sequence[tuple[float, int]]]) -> Uncertainty:
+    """Processes are independent, so their spread holds all the noise, however steps correlate."""
+    seconds, tokens = np.array([np.sum(repeat, axis=0) for repeat in repeats]).T
+    residuals = seconds / seconds.mean() - tokens / tokens.mean()
+    count = len(repeats)
+    return Uncertainty(float(residuals.var(ddof=1)) / count, count - 1, count)
+
+
+def _within_process(seconds: Sequence[float]) -> Uncertainty:
+    """The mean's variance, from the slowest cosine components of the series.
+
+    Slow components vary as the mean does even where neighbouring steps correlate, and each gives
+    one degree of freedom. In a short series they still fall short of it, by a factor that an
+    AR(1) fit supplies.
+    """
+    count = len(seconds)
+    noise = np.array(seconds) / np.mean(seconds) - 1
+    components = min(max(3, count // 12), 30)
+    if not noise.any():
+        return Uncertainty(0.0, components, 1)
+    frequencies = np.pi * np.arange(1, components + 1) / count
+    power = 2 * np.mean(np.cos(np.outer(frequencies, np.arange(count) + 0.5)) * noise, axis=1) ** 2
+    lag_one = float(noise[1:] @ noise[:-1] / (noise @ noise))
+    rho = min(max(lag_one, 0.0), _MAX_CORRELATION)
+    shortfall = (1 + rho**2 - 2 * rho * np.cos(frequencies)) / (1 - rho) ** 2
+    return Uncertainty(float(np.mean(power * shortfall)), components, 1)

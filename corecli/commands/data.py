@@ -1,0 +1,116 @@
+"""`bench data`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from bench_specs import InputError, Workload
+from bench_specs.intervals import Intervals, parse_intervals
+from bench_specs.workload import SYNTHETIC
+from corecli.commands.flags import DEFAULT_RESULTS, JsonFlag, ResultsFlag, workload_flags
+from corecli.output import print_json, stdout, warn
+
+if TYPE_CHECKING:
+    from corecli.data.tokenizer import Tokenizer
+
+app = typer.Typer(help="Look at the training data.", no_args_is_help=True)
+
+StepsFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--steps",
+        help="The steps to show: 3-5,9 or [[3,5],[9,9]]. Default: the skipped ones, else step 1.",
+    ),
+]
+RunFlag = Annotated[
+    str | None,
+    typer.Option("--run", metavar="RUN", help="Show what this stored run was fed."),
+]
+
+_SAMPLE_KEYS = {"data", "tokenizer", "model", "seed", "seq_len", "global_batch"}
+
+
+@app.command("show")
+@workload_flags(*(Workload.model_fields.keys() - {"steps", "resume", "from_step", "sweep"}))
+def show(
+    request: dict[str, Any],
+    steps: StepsFlag = None,
+    ids: Annotated[bool, typer.Option("--ids", help="Print token ids, not text.")] = False,
+    run: RunFlag = None,
+    results: ResultsFlag = DEFAULT_RESULTS,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print the samples of some steps, without loading a model or a framework."""
+    from corecli.data import replay
+    from corecli.data.dataset import open_dataset
+    from corecli.data.prepare import load_data
+    from corecli.data.viewing import step_lines, view_step
+    from corecli.results.store import Store
+
+    chosen = _parse_steps(steps)
+    if run is None:
+        workload = _requested_workload(request)
+        chosen = chosen or workload.skip or ((1, 1),)
+        source = load_data(workload)
+    else:
+        if extra := sorted(request.keys() - {"tokenizer"}):
+            raise InputError(f"--run shows that run's own workload; leave out {', '.join(extra)}.")
+        stored = Store(results).find(run)
+        workload = replay.fed_workload(stored)
+        chosen = chosen or replay.skipped_steps(stored)
+        source = replay.replay_data(stored, workload, chosen)
+        if request and source.tokenizer:
+            raise InputError(f"that run has a tokenizer, {source.tokenizer}; leave yours out.")
+        workload = workload.model_copy(update=request)
+    for warning in source.warnings:
+        warn(warning)
+
+    tokenizer = None if ids else _decoder(workload)
+    dataset = open_dataset(source)
+    views = (
+        view_step(dataset, step, workload.global_batch, tokenizer)
+        for first, last in chosen
+        for step in range(first, last + 1)
+    )
+    if as_json:
+        name = tokenizer.name if tokenizer else source.tokenizer
+        print_json({"data": workload.data, "tokenizer": name, "steps": list(views)})
+        return
+    for view in views:
+        stdout.out("\n".join(step_lines(view, tokenizer)))
+
+
+def _parse_steps(text: str | None) -> Intervals:
+    try:
+        steps = parse_intervals(text or ())
+    except ValueError as error:
+        raise InputError(f"--steps: {error}.") from None
+    if text is not None and not steps:
+        raise InputError("--steps names no step; write 3-5,9 or [[3,5],[9,9]].")
+    return steps
+
+
+def _requested_workload(request: dict[str, Any]) -> Workload:
+    from corecli.workload.resolve import resolve
+
+    workload = resolve(request)
+    if workload.resume:
+        raise InputError(f"this workload continues a run; use --run {workload.resume} instead.")
+    for key in workload.sweep:
+        if key.partition(".")[0] in _SAMPLE_KEYS:
+            raise InputError(f"the sweep over {key} may change the samples; use --run on a result.")
+    return workload
+
+
+def _decoder(workload: Workload) -> Tokenizer | None:
+    """Synthetic tokens stand for no text, so they stay ids unless a tokenizer is asked for."""
+    from corecli.data.tokenizer import find_tokenizer
+
+    if workload.data == SYNTHETIC and not workload.tokenizer:
+        return None
+    try:
+        return find_tokenizer(workload)
+    except InputError as error:
+        raise InputError(f"{error} --ids needs no tokenizer.") from None

@@ -1,0 +1,41 @@
+"""`bench list`."""
+
+from typing import Annotated
+
+import typer
+
+from corecli.commands.flags import DEFAULT_RESULTS, JsonFlag, ResultsFlag
+from corecli.output import print_json, stderr, stdout, table
+
+
+def list_runs(
+    tag: Annotated[str | None, typer.Option(help="Only runs with this tag.")] = None,
+    results: ResultsFlag = DEFAULT_RESULTS,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the stored results, oldest first."""
+    from corecli.results.describe import parallelism
+    from corecli.results.store import Store
+
+    runs = [run for run in Store(results).all() if tag is None or tag in run.result.tags]
+    if as_json:
+        for run in runs:
+            print_json(run.document())
+        return
+    if not runs:
+        stderr.print(f"No results{f' tagged {tag}' if tag else ''} in {results}.")
+        return
+    listing = table("run", "status", "model", "ranks", ">tokens/s", ">loss", "tags")
+    listing.columns[0].no_wrap = True
+    for result in (run.result for run in runs):
+        summary = result.summary
+        listing.add_row(
+            result.run_id,
+            result.status,
+            result.workload["model"]["name"].rpartition("/")[2],
+            parallelism(result.workload),
+            "" if summary.tokens_per_second is None else f"{summary.tokens_per_second:,.0f}",
+            "" if summary.final_loss is None else f"{summary.final_loss:.4f}",
+            ", ".join(result.tags),
+        )
+    stdout.print(listing)

@@ -1,0 +1,24 @@
+"""`bench show`."""
+
+from corecli.commands.flags import DEFAULT_RESULTS, JsonFlag, ResultsFlag, RunArgument
+from corecli.output import print_json, stdout
+
+
+def show(
+    reference: RunArgument = "latest",
+    results: ResultsFlag = DEFAULT_RESULTS,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print one stored result: its figures, its pipeline's load and its loss spikes."""
+    from corecli.results.describe import print_summary
+    from corecli.results.store import Store
+
+    run = Store(results).find(reference)
+    if as_json:
+        print_json(run.document())
+        return
+    print_summary(run, stdout)
+    for note in run.result.framework.notes or ():
+        stdout.print(f"note: {note}")
+    for warning in run.result.warnings:
+        stdout.print(f"warning: {warning}", style="yellow")

@@ -1,0 +1,22 @@
+"""Turning errors into one-line messages."""
+
+import difflib
+from collections.abc import Iterable
+
+from bench_specs import BenchError
+
+
+def describe_error(error: BaseException) -> str:
+    """The cause in a line. Only foreign errors need their type to make sense."""
+    text = " ".join(str(error).split())
+    if isinstance(error, BenchError):
+        return text
+    return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence that refuses `word`: the nearest known one, or all of them."""
+    choices = sorted(known)
+    if near := difflib.get_close_matches(word, choices, n=1):
+        return f"; did you mean {near[0]}?"
+    return f"; choose from {', '.join(choices)}." if choices else "."

@@ -1,0 +1,1 @@
+"""What is measured around a run: collectors, the environment, peak rates."""

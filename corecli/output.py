@@ -1,0 +1,63 @@
+"""What the commands print. Text from users and logs is never read as markup."""
+
+import json
+import math
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bench_specs.base import Document
+
+_PIPE_WIDTH = 200
+
+
+def _console(error: bool) -> Console:
+    console = Console(stderr=error, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = max(console.width, _PIPE_WIDTH)
+    return console
+
+
+stdout = _console(error=False)
+stderr = _console(error=True)
+
+
+def print_json(value: Any) -> None:
+    """One line of strict JSON on stdout."""
+    sys.stdout.write(json.dumps(_strict(value), allow_nan=False) + "\n")
+    sys.stdout.flush()
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, Document):
+        return _strict(value.to_dict())
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value
+
+
+def warn(text: str) -> None:
+    stderr.print(f"warning: {text}", style="yellow")
+
+
+def table(*headers: str) -> Table:
+    """A table in the house style. A header that starts with `>` is aligned right."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        right = header.startswith(">")
+        made.add_column(header.lstrip(">"), justify="right" if right else "left", overflow="fold")
+    return made
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if abs(count) >= size:
+            return f"{count / size:,.{2 if unit == 'GiB' else 0}f} {unit}"
+    return f"{count:.0f} B"

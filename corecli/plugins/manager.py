@@ -1,0 +1,126 @@
+"""All installed plugins behind typed calls, so that nothing else touches pluggy."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, TypeVar, cast
+
+from bench_specs import (
+    Collector,
+    Device,
+    Framework,
+    InputError,
+    Intervals,
+    Job,
+    Launcher,
+    LayoutCosts,
+    Options,
+    PipelineLayout,
+    Trainer,
+    UpcomingStep,
+    Workload,
+    hooks,
+)
+from corecli.errors import describe_error, suggestion
+from corecli.plugins.install import first_party, install_command
+from corecli.plugins.loading import Plugin, load_plugin, new_manager
+
+T = TypeVar("T")
+
+
+class Plugins:
+    def __init__(self) -> None:
+        self.installed: list[Plugin] = []
+        self.frameworks: dict[str, Framework[Any]] = {}
+        self.devices: dict[str, Device] = {}
+        self.launchers: dict[str, Launcher] = {}
+        self._manager = new_manager()
+        self._hook = self._manager.hook
+        entries = entry_points(group=hooks.PROJECT)
+        for entry in sorted(entries, key=lambda entry: (entry.name != "core", entry.name)):
+            self._add(load_plugin(entry))
+
+    def _add(self, plugin: Plugin) -> None:
+        tables: list[tuple[dict[str, Any], list[Any]]] = [
+            (self.frameworks, plugin.frameworks),
+            (self.devices, plugin.devices),
+            (self.launchers, plugin.launchers),
+        ]
+        taken = [item.name for table, items in tables for item in items if item.name in table]
+        if self._manager.has_plugin(plugin.name) or self._manager.is_registered(plugin.module):
+            taken.append(plugin.name)
+        if taken:
+            problem = f"another plugin has taken the name {taken[0]}"
+            plugin = Plugin(plugin.name, plugin.distribution, problem)
+        elif plugin.problem is None:
+            self._manager.register(plugin.module, plugin.name)
+            for table, items in tables:
+                table.update({item.name: item for item in items})
+        self.installed.append(plugin)
+
+    def framework(self, name: str) -> Framework[Any]:
+        if name not in self.frameworks:
+            for plugin in self.installed:
+                if plugin.name == name and plugin.problem:
+                    raise InputError(f"the {name} plugin is broken: {plugin.problem}")
+            if name in first_party():
+                raise InputError(
+                    f"the {name} plugin (bench-{name}) is not installed; run: "
+                    + install_command(name)
+                )
+        return _find("framework", name, self.frameworks)
+
+    def device(self, name: str) -> Device:
+        return _find("device", name, self.devices)
+
+    def launcher(self, name: str) -> Launcher:
+        return _find("launcher", name, self.launchers)
+
+    def owner(self, framework: Framework[Any]) -> Plugin:
+        return next(plugin for plugin in self.installed if framework in plugin.frameworks)
+
+    def option_types(self) -> dict[str, type[Options]]:
+        """What may stand under `plugins.<name>` in a workload."""
+        others = {plugin.name: plugin.options for plugin in self.installed if plugin.options}
+        return others | {name: framework.options for name, framework in self.frameworks.items()}
+
+    def collectors(self, job: Job[Any], warnings: list[str]) -> list[Collector]:
+        """A plugin that fails to give its collectors adds a warning, and costs the others none."""
+        found: list[Collector] = []
+        for hook in self._hook.bench_collectors.get_hookimpls():
+            try:
+                found += cast("Any", hook.function(*(job for _ in hook.argnames))) or ()
+            except Exception as error:
+                cause = describe_error(error)
+                warnings.append(f"The collectors of {hook.plugin_name} were dropped: {cause}")
+        return found
+
+    def trainer_metrics(self, framework: str, trainer: Trainer[Any]) -> dict[str, float]:
+        answers = self._hook.bench_trainer_metrics(framework=framework, trainer=trainer)
+        return {name: float(value) for answer in answers for name, value in answer.items()}
+
+    def skip_step(self, upcoming: UpcomingStep) -> str | None:
+        return cast("str | None", self._hook.bench_skip_step(upcoming=upcoming))
+
+    def format_skip(self, framework: str, intervals: Intervals) -> str | None:
+        answer = self._hook.bench_format_skip(framework=framework, intervals=intervals)
+        return cast("str | None", answer)
+
+    def format_layout(self, syntax: str, layout: PipelineLayout, pp: int) -> str | None:
+        answer = self._hook.bench_format_layout(syntax=syntax, layout=layout, pp=pp)
+        return cast("str | None", answer)
+
+    def layout_costs(self, cost: str, workload: Workload) -> LayoutCosts | None:
+        answer = self._hook.bench_layout_costs(cost=cost, workload=workload)
+        return cast("LayoutCosts | None", answer)
+
+
+def _find(kind: str, name: str, table: Mapping[str, T]) -> T:
+    if name not in table:
+        raise InputError(f"no installed plugin has the {kind} {name!r}{suggestion(name, table)}")
+    return table[name]
+
+
+@cache
+def get_plugins() -> Plugins:
+    return Plugins()

@@ -1,0 +1,87 @@
+"""Asking about a framework without importing it: a short process in its interpreter, cached."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from bench_specs import UnsupportedError
+from corecli.cache import cache_folder
+from corecli.files import write_atomically
+from corecli.plugins.manager import get_plugins
+from corecli.plugins.probe_process import Probe, stamp
+
+_PATIENCE = 600
+
+
+def interpreter(framework: str, python: str | None) -> str:
+    """The absolute path of a framework's interpreter, with a virtual environment's link kept."""
+    found = shutil.which(Path(python).expanduser()) if python else sys.executable
+    if found is None:
+        raise UnsupportedError(f"{framework}.python: {python} is not a program.")
+    return str(Path(found).absolute())
+
+
+def python_command(python: str, module: str, *arguments: object) -> list[str]:
+    """-P keeps the working folder off the path: it may be a framework's checkout."""
+    return [python, "-P", "-u", "-m", module, *map(str, arguments)]
+
+
+@cache
+def probe(framework: str, python: str) -> Probe:
+    """Raises UnsupportedError if the framework cannot be used there. Failures are not cached."""
+    file = cache_folder("probes") / f"{framework}-{_key(python)}.json"
+    try:
+        answer = Probe.model_validate_json(file.read_bytes())
+        if all(stamp(folder) == then for folder, then in answer.stamps.items()):
+            return answer
+    except (OSError, ValidationError):
+        pass
+    answer = _run(framework, python)
+    if not answer.device_errors:
+        write_atomically(file, answer.to_json())
+    return answer
+
+
+def _key(python: str) -> str:
+    """All that the answer depends on, besides the installed packages."""
+    names = [device.visibility_variable for device in get_plugins().devices.values()]
+    variables = {name: os.environ.get(name) for name in [*names, "PYTHONPATH"] if name}
+    machine = [socket.gethostname(), sorted(path.name for path in Path("/dev").iterdir())]
+    facts = json.dumps([python, version("bench-core"), variables, machine])
+    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+
+def _run(framework: str, python: str) -> Probe:
+    with tempfile.TemporaryDirectory(prefix="bench-probe-") as folder:
+        file = Path(folder) / "probe.json"
+        command = python_command(python, "corecli.plugins.probe_process", framework, file)
+        try:
+            ended = subprocess.run(
+                command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PATIENCE
+            )
+        except subprocess.TimeoutExpired:
+            raise UnsupportedError(f"importing {framework} took over {_PATIENCE} s.") from None
+        if not file.exists():
+            said = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            if "corecli" in said:
+                said = "bench and the plugin are not installed there"
+            cause = said or f"exit code {ended.returncode}"
+            raise UnsupportedError(f"{framework} cannot be loaded by {python}: {cause}.")
+        answer = Probe.model_validate_json(file.read_bytes())
+    if answer.error:
+        raise UnsupportedError(f"{framework} cannot be loaded by {python}: {answer.error}")
+    if answer.core_version != (own := version("bench-core")):
+        raise UnsupportedError(
+            f"{python} has bench {answer.core_version}, and this is {own}; install the same there."
+        )
+    return answer

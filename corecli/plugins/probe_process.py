@@ -1,0 +1,62 @@
+"""`python -m corecli.plugins.probe_process FRAMEWORK FILE`: imports a framework, and describes it."""
+
+import os
+import sys
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+
+from bench_specs import DeviceInfo, FrameworkInfo
+from bench_specs.base import Document
+from corecli.errors import describe_error
+from corecli.plugins.manager import get_plugins
+from corecli.plugins.usability import require_usable
+
+
+class Probe(Document):
+    """What one interpreter knows of a framework."""
+
+    core_version: str
+    error: str | None = None
+    framework: FrameworkInfo | None = None
+    plugin_version: str | None = None
+    devices: dict[str, DeviceInfo] = {}
+    device_errors: dict[str, str] = {}
+    stamps: dict[str, int] = {}
+    """When each folder of packages last changed. An install outdates this answer."""
+
+
+def stamp(folder: str) -> int:
+    return Path(folder).stat().st_mtime_ns if Path(folder).exists() else 0
+
+
+def _ask(name: str, probe: Probe) -> None:
+    plugins = get_plugins()
+    framework = plugins.framework(name)
+    require_usable(framework)
+    probe.framework = framework.probe()
+    probe.plugin_version = plugins.owner(framework).version
+    for device in plugins.devices.values():
+        try:
+            device.prepare()
+            if info := device.detect(framework.runtime(device.kind)):
+                probe.devices[device.name] = info
+        except Exception as error:
+            probe.device_errors[device.name] = describe_error(error)
+
+
+def _main(name: str, file: str) -> None:
+    folders = [path for path in sys.path if path.endswith("-packages")]
+    folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    probe = Probe(core_version=version("bench-core"), stamps={f: stamp(f) for f in folders})
+    try:
+        _ask(name, probe)
+    except Exception as error:
+        traceback.print_exc()
+        probe.error = describe_error(error)
+    Path(file).write_text(probe.to_json(), encoding="utf-8")
+    os._exit(0)  # Frameworks take long to shut down.
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,142 @@
+"""Finding and reading stored results."""
+
+import fcntl
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from bench_specs import InputError, Result, Step
+from bench_specs.result import SCHEMA_VERSION
+from corecli.output import warn
+
+RESULT_FILE = "result.json"
+STEPS_FILE = "steps.jsonl"
+METRICS_FILE = "metrics.jsonl"
+WORKLOAD_FILE = "workload.json"
+LOCK_FILE = ".lock"
+CHECKPOINTS = "checkpoints"
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    result: Result
+
+    def steps(self) -> list[Step]:
+        """Every whole line of `steps.jsonl`; a crash may have cut the last one off."""
+        file = self.path / STEPS_FILE
+        if not file.exists():
+            raise InputError(f"{self.path} has no {STEPS_FILE}.")
+        steps = []
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    steps.append(Step.model_validate_json(line))
+                except ValidationError:
+                    if line.endswith(b"\n") and line.strip():
+                        raise InputError(f"{file}, line {number}: not a step record.") from None
+        return steps
+
+    def checkpoints(self) -> dict[int, Path]:
+        """The checkpoint folders by step, those of the runs that this one resumed included."""
+        found: dict[int, Path] = {}
+        origin = self.result.resumed_from
+        if origin and (self.path.parent / origin.run_id / RESULT_FILE).exists():
+            earlier = read_run(self.path.parent / origin.run_id).checkpoints()
+            found = {step: folder for step, folder in earlier.items() if step <= origin.step}
+        return found | own_checkpoints(self.path)
+
+    def document(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.result.to_dict() | {"path": str(self.path)}
+
+
+def own_checkpoints(run_folder: Path) -> dict[int, Path]:
+    names = (run_folder / CHECKPOINTS).glob("step-*")
+    return dict(sorted((int(path.name[5:]), path) for path in names if path.name[5:].isdecimal()))
+
+
+def read_run(folder: Path) -> StoredRun:
+    folder = folder.absolute()
+    run = StoredRun(folder, _read_result(folder / RESULT_FILE))
+    if run.result.status == "running" and not _is_being_written(folder):
+        run = StoredRun(folder, _read_result(folder / RESULT_FILE))  # It may just have ended.
+        if run.result.status == "running":
+            from corecli.results.figures import fill_figures
+
+            run.result.status = "interrupted"
+            run.result.error = "bench was killed before the run ended"
+            fill_figures(run.result, run.steps(), folder)
+    return run
+
+
+def _read_result(file: Path) -> Result:
+    try:
+        keys = json.loads(file.read_bytes())
+        version = keys.get("schema_version") if isinstance(keys, dict) else None
+        if isinstance(version, int) and version > SCHEMA_VERSION:
+            raise InputError(
+                f"{file} has schema {version}, and this bench reads up to {SCHEMA_VERSION}; "
+                "upgrade bench."
+            )
+        return Result.model_validate(keys)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        place = ".".join(map(str, error["loc"]))
+        raise InputError(f"{file} is damaged: {place}: {error['msg']}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{file} cannot be read: {error}.") from None
+
+
+def _is_being_written(folder: Path) -> bool:
+    """The writer holds a lock, which the system lets go of however the writer dies."""
+    try:
+        with (folder / LOCK_FILE).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # Held; or this file system has no locks, and cannot say otherwise.
+        return True
+    return False
+
+
+class Store:
+    """A folder of results."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def all(self) -> list[StoredRun]:
+        """Oldest first. One that cannot be read is named in a warning and left out."""
+        runs = []
+        for folder in self._folders():
+            try:
+                runs.append(read_run(folder))
+            except InputError as error:
+                warn(str(error))
+        return sorted(runs, key=lambda run: (run.result.created.timestamp(), run.path.name))
+
+    def find(self, reference: str) -> StoredRun:
+        word, _, tag = reference.partition(":")
+        if word == "latest":
+            runs = [run for run in self.all() if not tag or tag in run.result.tags]
+            if not runs:
+                raise InputError(f"{self.folder} has no result{f' tagged {tag}' if tag else ''}.")
+            return runs[-1]
+        given = Path(reference)
+        for folder in (self.folder / given, given.parent if given.name == RESULT_FILE else given):
+            if reference and (folder / RESULT_FILE).is_file():
+                return read_run(folder)
+        matches = [f for f in self._folders() if reference and f.name.startswith(reference)]
+        if not matches:
+            raise InputError(f"no run {reference!r} in {self.folder}; `bench list` shows them.")
+        if len(matches) > 1:
+            some = ", ".join(folder.name for folder in matches[:3])
+            raise InputError(f"{reference!r} fits {len(matches)} runs ({some}); give more of it.")
+        return read_run(matches[0])
+
+    def _folders(self) -> list[Path]:
+        return sorted(file.parent for file in self.folder.glob(f"*/{RESULT_FILE}"))

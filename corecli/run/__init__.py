@@ -1,0 +1,1 @@
+"""Planning runs, driving them and recording them."""

@@ -1,0 +1,139 @@
+"""One result in the making: a plan's repeats, and the status that they add up to."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from bench_specs import Result, Step
+from bench_specs.intervals import format_intervals, merge_intervals
+from bench_specs.result import Environment, Status, Summary
+from corecli.analysis.advice import timing_warnings
+from corecli.errors import describe_error
+from corecli.results.figures import fill_figures
+from corecli.results.store import METRICS_FILE, StoredRun
+from corecli.results.writer import ResultWriter, new_run_id
+from corecli.run.interrupts import Interrupts
+from corecli.run.load import pipeline_load
+from corecli.run.merge import Merger
+from corecli.run.plan import Plan
+from corecli.run.supervise import supervise
+from corecli.worker.loop import NO_LOSS_REASON
+from corecli.workload.work import work_id
+
+
+class Recording:
+    def __init__(self, plan: Plan, results: Path) -> None:
+        self.plan, workload = plan, plan.workload
+        created = datetime.now(UTC)
+        peak_source = "measured matmul" if plan.measured_peak else None
+        self.result = Result(
+            run_id=new_run_id(created, plan.framework.name),
+            created=created,
+            status="running",
+            warnings=list(plan.warnings),
+            tags=list(workload.tags),
+            framework=plan.framework,
+            workload=workload.model_dump(
+                mode="json", exclude_none=True, exclude={"resume", "from_step", "sweep"}
+            ),
+            work=plan.work,
+            work_id=work_id(plan.work),
+            environment=Environment(device=plan.device, threads=workload.threads),
+            summary=Summary(peak_tflops=plan.measured_peak, peak_source=peak_source),
+            prediction=plan.prediction,
+            resumed_from=plan.resumed_from,
+            sweep=plan.sweep,
+        )
+        self._writer = ResultWriter(results, self.result)
+        self.steps = list(plan.earlier_steps)
+        for step in self.steps:
+            self._writer.add(step)
+        if plan.earlier_metrics and plan.earlier_metrics.exists():
+            shutil.copyfile(plan.earlier_metrics, self._writer.path / METRICS_FILE)
+        self.repeats_done = max((step.repeat or 0 for step in self.steps), default=0)
+        self._phases: list[Counter[str]] = [Counter() for _ in range(workload.devices)]
+
+    @property
+    def stored(self) -> StoredRun:
+        return StoredRun(self._writer.path, self.result)
+
+    @property
+    def running(self) -> bool:
+        return self.result.status == "running"
+
+    def run_repeat(self, on_step: Callable[[Step], None], interrupts: Interrupts) -> None:
+        """Start the ranks once. The result is finished if that was the last time or went wrong."""
+        repeat, repeats = self.repeats_done + 1, self.plan.workload.repeat
+
+        def record(step: Step) -> None:
+            step.repeat = repeat if repeats > 1 else None
+            self._writer.add(step)
+            self.steps.append(step)
+            on_step(step)
+
+        try:
+            attempt = supervise(self.plan, self._writer.path, repeat == 1, record, interrupts)
+        except Exception as error:
+            self.finish("failed", describe_error(error))
+            return
+        self._absorb(attempt.merger)
+        self.result.warnings += attempt.warnings
+        if cause := _divergence(self.steps):
+            self.finish("diverged", cause)
+        elif attempt.error:
+            self.finish("failed", attempt.error)
+        elif len(attempt.merger.done) == self.plan.workload.devices:
+            self.repeats_done = repeat
+            if repeat == repeats:
+                self.finish("ok")
+            else:
+                self._writer.save()
+
+    def finish(self, status: Status, error: str | None = None) -> None:
+        result, workload = self.result, self.plan.workload
+        result.status, result.error = status, error
+        fill_figures(result, self.steps, self._writer.path)
+        if workload.pp > 1 and len(result.ranks or ()) == workload.devices:
+            own = self.steps[len(self.plan.earlier_steps) :]
+            seconds = [step.seconds for step in own if step.measured and step.seconds]
+            layout = self.plan.job.layout
+            result.pipeline = pipeline_load(layout, result.ranks or (), self._phases, seconds)
+        self._count_policy_skips()
+        if status == "ok":
+            result.warnings += timing_warnings(result, self.steps)
+        result.warnings = list(dict.fromkeys(result.warnings))
+        self._writer.close()
+
+    def _absorb(self, merger: Merger) -> None:
+        result = self.result
+        result.environment = merger.environment or result.environment
+        for total, phases in zip(self._phases, merger.phases, strict=True):
+            total.update(phases)
+        ranks = {rank.rank: rank for rank in result.ranks or ()}
+        for number, rank in merger.ranks.items():
+            earlier = ranks[number].memory if number in ranks else None
+            if earlier is None or (rank.memory and rank.memory.peak_bytes > earlier.peak_bytes):
+                ranks[number] = rank
+        result.ranks = [ranks[number] for number in sorted(ranks)] or None
+        if first := merger.ranks.get(0):
+            result.framework.dtypes = first.dtypes or None
+            result.framework.settings = first.settings or None
+            result.framework.notes = first.notes or None
+
+    def _count_policy_skips(self) -> None:
+        """Steps that a plugin's policy skipped changed the work, just as `--skip` would have."""
+        spans = [span for span in self.result.skipped or () if span.reason != NO_LOSS_REASON]
+        pairs = [*self.plan.workload.skip, *((span.first_step, span.last_step) for span in spans)]
+        if pairs:
+            self.result.work = self.plan.work | {"skip": format_intervals(merge_intervals(pairs))}
+            self.result.work_id = work_id(self.result.work)
+
+
+def _divergence(steps: list[Step]) -> str | None:
+    for signal in ("loss", "grad_norm") if steps else ():
+        if not math.isfinite(value := getattr(steps[-1], signal) or 0):
+            return f"{signal} is {value} at step {steps[-1].step}"
+    return None

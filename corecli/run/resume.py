@@ -1,0 +1,108 @@
+"""Resuming from a checkpoint: a new run that continues an old one's curve."""
+
+from pathlib import Path
+from typing import Any
+
+from bench_specs import InputError, Intervals, Step, Workload
+from bench_specs.intervals import format_intervals, merge_intervals, parse_intervals
+from bench_specs.result import Resumed
+from corecli.results.store import StoredRun
+from corecli.run.plan import Plan, make_plan
+from corecli.worker.job import Start
+from corecli.workload.request import Request, merged
+from corecli.workload.resolve import resolve
+
+_SAVED_WITH = ("dp", "tp", "pp", "vpp", "precision")
+
+
+def plan_resume(request: Request, earlier: StoredRun) -> Plan:
+    result = earlier.result
+    name, run_id = result.framework.name, result.run_id
+    keys = merged(result.workload | {"repeat": 1}, request)
+    if resolve(keys).frameworks != (name,):
+        raise InputError(f"cannot resume {run_id} with other frameworks: it ran on {name}.")
+    workload = resolve(keys, name)
+    steps = [step for step in earlier.steps() if (step.repeat or 1) == 1]
+    start, checkpoint = _checkpoint(earlier, steps, workload)
+    past = [step for step in steps if step.step <= start]
+    skip, dropped = _skips(earlier, workload, past)
+
+    plan = make_plan(workload.model_copy(update={"skip": skip, "from_step": start}))
+    _check_unchanged(earlier, plan)
+    if dropped:
+        plan.warnings.append(
+            f"skip no longer holds {format_intervals(dropped)}, as {run_id}'s did."
+        )
+    losses = {step.step: step.loss for step in past if step.loss is not None}
+    plan.start = Start(checkpoint=checkpoint, step=start, losses=losses)
+    plan.resumed_from = Resumed(run_id=run_id, step=start)
+    plan.earlier_steps = [s.model_copy(update={"inherited": True, "repeat": None}) for s in past]
+    return plan
+
+
+def _checkpoint(earlier: StoredRun, steps: list[Step], workload: Workload) -> tuple[int, Path]:
+    run_id = earlier.result.run_id
+    saved = {step: path for step, path in earlier.checkpoints().items() if step <= len(steps)}
+    if not saved:
+        raise InputError(f"{run_id} has no checkpoint; runs save with --checkpoint-every N.")
+    start = workload.from_step or max(saved)
+    if start not in saved:
+        known = ", ".join(map(str, sorted(saved)))
+        raise InputError(f"from_step {start}: {run_id} has checkpoints after steps {known}.")
+    if workload.steps <= start:
+        raise InputError(
+            f"steps {workload.steps} leaves nothing to train after the checkpoint of step "
+            f"{start}; raise --steps, or give an earlier --from-step."
+        )
+    if workload.repeat > 1:
+        raise InputError("repeat: a resumed run continues one curve, and cannot be repeated.")
+    return start, saved[start]
+
+
+def _skips(earlier: StoredRun, workload: Workload, past: list[Step]) -> tuple[Intervals, Intervals]:
+    """The past's skips with the future's as now asked, and the earlier future ones now dropped."""
+    start = past[-1].step
+    for step in past:
+        if not step.skipped and any(first <= step.step <= last for first, last in workload.skip):
+            raise InputError(
+                f"skip holds step {step.step}, which was trained before the checkpoint of step "
+                f"{start}; resume from an earlier one with --from-step."
+            )
+    before = parse_intervals((earlier.result.work or {}).get("skip", ""))
+    kept = [(first, min(last, start)) for first, last in before if first <= start]
+    skip = merge_intervals([*kept, *workload.skip])
+    asked = parse_intervals(earlier.result.workload.get("skip", ""))
+    dropped = [pair for pair in asked if merge_intervals([*skip, pair]) != skip]
+    return skip, tuple((max(first, start + 1), last) for first, last in dropped)
+
+
+def _check_unchanged(earlier: StoredRun, plan: Plan) -> None:
+    result, name = earlier.result, plan.framework.name
+    old_work = result.work or {}
+    for key in sorted((old_work.keys() | plan.work.keys()) - {"skip"}):
+        if (old := old_work.get(key)) != (new := plan.work.get(key)):
+            seeds = result.workload["seed"], plan.workload.seed
+            if key in ("data", "weights") and seeds[0] != seeds[1]:
+                key, (old, new) = "seed", seeds
+            hint = f" Keep its schedule with --set optimizer.decay_steps={old}." * (key == "steps")
+            change = "" if isinstance(old, dict) else f" from {old or 0} to {new or 0}"
+            raise InputError(
+                f"cannot resume {result.run_id}: changing {key}{change} would change the work "
+                f"that it has done.{hint if old and new else ''}"
+            )
+    old_workload = Workload.model_validate(result.workload)
+    before = _saved_with(old_workload, name, result.framework.options)
+    for key, new in _saved_with(plan.workload, name, plan.framework.options).items():
+        if key in before and before[key] != new:
+            raise InputError(
+                f"cannot resume {result.run_id} with {key} {new}: its checkpoint was saved with "
+                f"{before[key]}."
+            )
+
+
+def _saved_with(workload: Workload, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: getattr(workload, key) for key in _SAVED_WITH},
+        "layout": str(workload.pipeline_layout()),
+        **{f"{name}.{key}": value for key, value in options.items() if key != "python"},
+    }

@@ -1,0 +1,1 @@
+"""The process that is one rank: the one training loop."""

@@ -1,0 +1,32 @@
+"""The job file: all that a worker is told."""
+
+from pathlib import Path
+
+from bench_specs import DeviceInfo, Workload
+from bench_specs.base import Document
+from corecli.data.source import DataSource
+from corecli.models.weights import WeightsSource
+
+
+class Start(Document):
+    """Where a resumed run picks up."""
+
+    checkpoint: Path
+    step: int
+    losses: dict[int, float]
+    """Of every step trained up to `step`."""
+
+
+class JobFile(Document):
+    workload: Workload
+    """Resolved for its one framework."""
+    device: DeviceInfo
+    data: DataSource
+    eval_data: DataSource | None = None
+    weights: WeightsSource
+    start: Start | None = None
+    records: Path
+    """The folder of the ranks' record files."""
+    checkpoints: Path | None = None
+    """Where to save; absent if this start of the ranks is not to."""
+    rendezvous: Path | None = None

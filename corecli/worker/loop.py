@@ -1,0 +1,116 @@
+"""The one training loop. Data, rate, skipping, the clock and the token count are all here."""
+
+import math
+import time
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any, cast
+
+from bench_specs import Batch, Evaluating, Trainer, TrainerContext, UpcomingStep
+from corecli.analysis.tolerances import WINDOW
+from corecli.data.dataset import GlobalBatch, open_dataset
+from corecli.plugins.manager import get_plugins
+from corecli.worker.checkpoint import save_checkpoint
+from corecli.worker.job import JobFile
+from corecli.worker.records import RecordWriter
+from corecli.worker.schedule import learning_rate
+
+NO_LOSS_REASON = "no token of the batch bears a loss"
+
+
+class Loop:
+    def __init__(
+        self,
+        job: JobFile,
+        context: TrainerContext[Any],
+        trainer: Trainer[Any],
+        data_rank: int,
+        synchronize: Callable[[], None],
+    ) -> None:
+        self._job, self._workload = job, job.workload
+        self._context, self._trainer = context, trainer
+        self._data_rank, self._synchronize = data_rank, synchronize
+        self._data = open_dataset(job.data)
+        self._held_out = open_dataset(job.eval_data) if job.eval_data else None
+        self._losses = dict(job.start.losses) if job.start else {}
+        self._trained_here = 0
+
+    def run(self, records: RecordWriter) -> None:
+        """Train to the last step, or to the first whose loss or gradient is not finite."""
+        workload, job = self._workload, self._job
+        for step in range(job.start.step + 1 if job.start else 1, workload.steps + 1):
+            fields = self._step(step)
+            diverged = not math.isfinite(fields.get("loss", 0) + fields.get("grad_norm", 0))
+            if _due(step, workload.eval_every) and not diverged:
+                fields["eval_loss"] = self._evaluate()
+            records.write("step", step=step, **fields)
+            if diverged:
+                return
+            if job.checkpoints and _due(step, workload.checkpoint_every):
+                save_checkpoint(self._trainer, job.checkpoints, step, self._context.rank.rank)
+
+    def _step(self, step: int) -> dict[str, Any]:
+        size = self._workload.global_batch
+        samples = range((step - 1) * size, step * size)
+        batch = self._data.read(samples.start, size)
+        losses = MappingProxyType(self._losses)
+        upcoming = UpcomingStep(self._workload, step, samples, batch.batch, losses)
+        reason = get_plugins().skip_step(upcoming) or (not batch.loss_tokens and NO_LOSS_REASON)
+        if reason:
+            return {"skipped": True, "skip_reason": str(reason), "batch_digest": batch.digest}
+        fields = self._train(batch)
+        self._losses[step] = fields["loss"]
+        return fields
+
+    def _train(self, batch: GlobalBatch) -> dict[str, Any]:
+        trainer, timer = self._trainer, self._context.timer
+        lr = learning_rate(self._workload, len(self._losses) + 1)
+        placed = self._place(batch.batch)
+        trainer.barrier()  # Else a rank's time would hold its peers' reading and saving.
+        self._synchronize()
+        timer.take()  # Drops what an evaluation marked.
+        start = time.perf_counter()
+        loss, grad_norm = trainer.train_step(placed, lr, batch.loss_tokens)
+        self._synchronize()
+        seconds = time.perf_counter() - start
+        ended = time.time()
+
+        self._trained_here += 1
+        return {
+            "loss": float(loss),
+            "grad_norm": float(grad_norm),
+            "param_norm": float(trainer.param_norm()) if self._trained_here <= WINDOW else None,
+            "lr": lr,
+            "seconds": seconds,
+            "tokens": batch.tokens,
+            "attended_keys": batch.attended_keys,
+            "batch_digest": batch.digest,
+            "time": ended,
+            "warmup": self._trained_here <= self._workload.warmup_steps or None,
+            "phases": timer.take(),
+        }
+
+    def _place(self, batch: Batch) -> list[Any]:
+        """This replica's share, a contiguous run of the global batch, as micro-batches."""
+        size, count = self._workload.micro_batch, self._workload.micro_batches
+        first = self._data_rank * count * size
+        rows = (slice(start, start + size) for start in range(first, first + count * size, size))
+        return [self._trainer.place(Batch(batch.inputs[row], batch.labels[row])) for row in rows]
+
+    def _evaluate(self) -> float | None:
+        """The mean over the loss-bearing tokens of the first held-out batches."""
+        if self._held_out is None:
+            return None
+        trainer, size = cast("Evaluating", self._trainer), self._workload.global_batch
+        total, tokens = 0.0, 0
+        for index in range(self._workload.eval_batches):
+            batch = self._held_out.read(index * size, size, wrap=False)
+            if batch.loss_tokens:
+                loss = trainer.evaluate(self._place(batch.batch), batch.loss_tokens)
+                total += float(loss) * batch.loss_tokens
+                tokens += batch.loss_tokens
+        return total / tokens if tokens else None
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

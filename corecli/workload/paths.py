@@ -1,0 +1,36 @@
+"""Making a request's relative paths absolute, so that a stored workload runs from anywhere."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from corecli.models.source import presets
+from corecli.workload.request import Request
+
+_PATH_KEYS = ("data", "eval_data", "tokenizer")
+_WORDS = ("synthetic", "bytes")
+
+
+def anchored(request: Request, folder: Path) -> Request:
+    """`request` with each path that exists under `folder` made absolute."""
+    words = {*_WORDS, *presets()}
+
+    def anchor(value: Any) -> Any:
+        if not isinstance(value, str) or not value or value in words:
+            return value
+        path = os.path.abspath(folder / os.path.expanduser(value))  # noqa: PTH100, PTH111
+        # An indexed dataset may be named by the prefix of its two files.
+        return path if any(map(os.path.exists, (path, f"{path}.idx"))) else value
+
+    result = copy.deepcopy(request)
+    for key in result.keys() & _PATH_KEYS:
+        result[key] = anchor(result[key])
+    if "name" in result.get("model", {}):
+        result["model"]["name"] = anchor(result["model"]["name"])
+    sweep = result.get("sweep")
+    if isinstance(sweep, dict):
+        for key in sweep.keys() & {*_PATH_KEYS, "model", "model.name"}:
+            if isinstance(sweep[key], list):
+                sweep[key] = [anchor(value) for value in sweep[key]]
+    return result

@@ -1,0 +1,93 @@
+"""A request: the workload keys that the user gave, as a nested dict, not yet checked."""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from bench_specs import InputError, Workload
+from corecli.plugins.install import first_party
+from corecli.plugins.manager import get_plugins
+
+Request = dict[str, Any]
+
+_WHOLE_MODEL = {"family", "vocab", "hidden", "layers", "heads", "max_positions"}
+
+
+def describes_whole_model(model: Mapping[str, Any]) -> bool:
+    """Whether these keys are a model of their own, rather than changes to a named one."""
+    return model.keys() >= _WHOLE_MODEL
+
+
+def merged(request: Request, changes: Mapping[Any, Any]) -> Request:
+    """A copy of `request` with `changes`, whose keys may be dotted, nested or short forms."""
+    result = copy.deepcopy(request)
+    for key, value in changes.items():
+        _set(result, _long_form(str(key).split(".")), value)
+    return result
+
+
+def _long_form(path: list[str]) -> list[str]:
+
+    if path[0] in Workload.model_fields:
+        return path
+    if path[0] in plugin_names():
+        return ["plugins", *path]
+    return [{"framework": "frameworks", "tag": "tags"}.get(path[0], path[0]), *path[1:]]
+
+
+def plugin_names() -> set[str]:
+    """The names that may stand under `plugins`, installed or not."""
+
+    return {*get_plugins().option_types(), *first_party()}
+
+
+def _set(request: Request, path: list[str], value: Any) -> None:
+    if path[0] == "sweep" and len(path) > 1:  # Swept keys stay dotted.
+        if not isinstance(value, dict):
+            path = ["sweep", ".".join(path[1:])]
+    elif path == ["model"] and not isinstance(value, dict):
+        path = ["model", "name"]
+    if isinstance(value, dict):
+        if len(path) > 8:
+            raise InputError(f"{'.'.join(path)} is nested deeper than any workload key.")
+        # A new name comes first, since it may clear the model's other keys.
+        for key in sorted(value, key=lambda key: key != "name"):
+            _set(request, [*path, *str(key).split(".")], value[key])
+        return
+    if path == ["model", "name"]:
+        model = request.get("model", {})
+        if describes_whole_model(model) and model.get("name", value) != value:
+            del request["model"]
+    table = request
+    for key in path[:-1]:
+        if not isinstance(table.get(key), dict):
+            table[key] = {}
+        table = table[key]
+    table[path[-1]] = value
+
+
+def parse_value(text: str) -> Any:
+    """A value from the command line: JSON if it reads as JSON, else the text itself."""
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text
+
+
+def split_assignment(flag: str, text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"{flag} takes key=value, not {text!r}.")
+    return key.strip(), value.strip()
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat

@@ -1,0 +1,109 @@
+"""From a request to a Workload: the model looked up, defaults filled in, the batch checked."""
+
+from pathlib import Path
+from typing import Any
+
+from bench_specs import InputError, ModelSpec, Workload
+from bench_specs.workload import PER_FRAMEWORK_KEYS
+from corecli.models.source import model_fields
+from corecli.plugins.manager import get_plugins
+from corecli.workload.paths import anchored
+from corecli.workload.request import Request, describes_whole_model, merged, plugin_names
+from corecli.workload.validation import known_keys, unknown_key, validated
+
+DEFAULT_MODEL = "llama-tiny"
+DEFAULT_SEQ_LEN = 128
+LARGEST_DEFAULT_MICRO_BATCH = 4
+
+
+def resolve(request: Request, framework: str | None = None) -> Workload:
+    """The workload that `request` asks for; with `framework`, as that one is to run it."""
+    keys = {key: value for key, value in anchored(request, Path.cwd()).items() if value is not None}
+    _check_names(keys)
+    keys["frameworks"] = [framework] if framework else listed(keys.get("frameworks", []))
+    keys["tags"] = listed(keys.get("tags", []))
+    keys |= _plugin_keys(keys.get("plugins", {}), framework)
+    keys["model"] = model = _model(keys.get("model", {}))
+    keys.setdefault("seq_len", min(DEFAULT_SEQ_LEN, model.max_positions))
+    if isinstance(keys.get("layout"), list):
+        keys["layout"] = ",".join(map(str, keys["layout"]))
+    if isinstance(keys.get("optimizer"), dict) and "betas" in keys["optimizer"]:
+        keys["optimizer"]["betas"] = listed(keys["optimizer"]["betas"])
+
+    workload = validated(Workload, {"micro_batch": 1} | keys)
+    if "micro_batch" not in keys:
+        workload = workload.model_copy(update={"micro_batch": _default_micro_batch(workload)})
+    _check_shape(workload)
+    return workload
+
+
+def listed(value: Any) -> list[Any]:
+    """A list as it is, or the items of `a,b`."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _check_names(keys: Request) -> None:
+    for key in keys.keys() - Workload.model_fields.keys():
+        if isinstance(keys[key], dict):
+            raise unknown_key(key, [*Workload.model_fields, *plugin_names()])
+        raise unknown_key(key, known_keys(Workload))
+    plugins = keys.get("plugins", {})
+    if not isinstance(plugins, dict) or not all(isinstance(v, dict) for v in plugins.values()):
+        raise InputError("a plugin's options are set one by one, as plugins.NAME.OPTION=VALUE.")
+    for name in plugins.keys() - plugin_names():
+        raise unknown_key(f"plugins.{name}", (f"plugins.{known}" for known in plugin_names()))
+
+
+def _plugin_keys(given: dict[str, dict[str, Any]], framework: str | None) -> Request:
+    """`plugins` with its options checked, and the keys that `framework` overrides."""
+    plugins = get_plugins()
+    kept: dict[str, dict[str, Any]] = {}
+    overrides: Request = {}
+    for name, kind in plugins.option_types().items():
+        options = dict(given.get(name, {}))
+        if name in plugins.frameworks:
+            own = {key: options.pop(key) for key in PER_FRAMEWORK_KEYS if key in options}
+            for key in options.keys() - kind.model_fields.keys():
+                if key in Workload.model_fields:
+                    raise InputError(f"{name}.{key}: {key} must be the same for every framework.")
+                known = (*kind.model_fields, *PER_FRAMEWORK_KEYS)
+                raise unknown_key(f"{name}.{key}", (f"{name}.{each}" for each in known))
+            if name == framework:
+                overrides = {key: value for key, value in own.items() if value is not None}
+        checked = validated(kind, options, f"{name}.")
+        if name not in plugins.frameworks:
+            kept[name] = checked.to_dict()
+        elif framework in (name, None) and options:
+            kept[name] = checked.model_dump(mode="json", exclude_unset=True)
+    return overrides | {"plugins": kept}
+
+
+def _model(keys: dict[str, Any]) -> ModelSpec:
+    name = str(keys.get("name") or DEFAULT_MODEL)
+    named = {} if describes_whole_model(keys) else model_fields(name)
+    fields = merged({"model": named | {"name": name}}, {"model": keys | {"name": name}})["model"]
+    return validated(ModelSpec, fields, "model.")
+
+
+def _default_micro_batch(workload: Workload) -> int:
+    """The largest that divides the batch and gives every pipeline rank as many micro-batches."""
+    for size in range(LARGEST_DEFAULT_MICRO_BATCH, 1, -1):
+        if workload.global_batch % (size * workload.dp * workload.pp) == 0:
+            return size
+    return 1
+
+
+def _check_shape(workload: Workload) -> None:
+    batch, unit = workload.global_batch, workload.micro_batch * workload.dp
+    if batch % unit:
+        lower = batch // unit * unit
+        raise InputError(
+            f"global_batch {batch} is not a multiple of micro_batch {workload.micro_batch} × "
+            f"dp {workload.dp}; use {f'{lower} or ' if lower else ''}{lower + unit}."
+        )
+    if workload.devices % workload.ep:
+        raise InputError(f"ep {workload.ep} does not divide the {workload.devices} devices.")
+    if workload.vpp > 1 and workload.pp == 1:
+        raise InputError(f"vpp {workload.vpp} needs a pipeline; set pp to 2 or more.")

@@ -1,0 +1,63 @@
+import math
+import re
+
+import numpy as np
+import pytest
+
+from bench_specs import Step
+from corecli.analysis.spikes import find_spikes
+
+FLAT = [3.0, 3.02, 2.99, 3.01, 3.0, 2.98]
+
+
+def found(losses):
+    steps = [Step(step=number, loss=loss) for number, loss in enumerate(losses, 1)]
+    return [(spike.first_step, spike.last_step) for spike in find_spikes(steps)]
+
+
+def falling(seed, noise, steps=300):
+    trend = 2.5 + 8 * np.exp(-np.arange(steps) / 40)
+    return trend * (1 + noise * np.random.default_rng(seed).standard_normal(steps))
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ([], []),
+        ([None, None], []),
+        ([*FLAT, 3.1], []),
+        ([*FLAT, 1.0, *FLAT], []),
+        ([0.0] * 10, []),
+        ([*FLAT, 5.0], [(7, 7)]),
+        ([*FLAT, 5.0, None, 4.0, *FLAT, 6.0, 3.0], [(7, 9), (16, 16)]),
+        ([*FLAT, math.nan, math.inf, 3.0], [(7, 8)]),
+        ([math.nan], [(1, 1)]),
+        ([*FLAT, *[4.0] * 120, 6.0], [(7, 106), (127, 127)]),
+    ],
+)
+def test_cases(losses, expected):
+    assert found(losses) == expected
+
+
+@pytest.mark.parametrize("noise", [0, 0.005, 0.02, 0.05])
+def test_a_falling_noisy_curve_has_only_the_planted_spike(noise):
+    for seed in range(5):
+        losses = falling(seed, noise)
+        assert found(losses) == []
+        losses[100:104] *= 1.15 + 12 * noise
+        assert found(losses) == [(101, 104)]
+
+
+def test_repeats_and_restarts_are_not_spikes():
+    curve = list(enumerate([9.0, 8.9, 8.8, 8.7, 8.6, 8.5, 12.0, *FLAT], 1))
+    repeats = [Step(step=n, loss=loss, repeat=repeat) for repeat in (1, 2) for n, loss in curve]
+    (spike,) = find_spikes(repeats)
+    assert (spike.first_step, spike.peak_loss, spike.baseline_loss) == (7, 12.0, 8.7)
+    assert find_spikes([Step(step=n, loss=loss) for n, loss in curve[7:] + curve[:6]]) == []
+
+
+def test_the_spike_of_bloom(samples):
+    log = (samples / "logs" / "megatron_deepspeed_bloom176b_spike.log").read_text()
+    lines = re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", log)
+    (spike,) = find_spikes([Step(step=step, loss=loss) for step, loss in lines])
+    assert (spike.first_step, spike.peak_loss) == (31219, 5.098124)

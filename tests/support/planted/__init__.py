@@ -1,0 +1,1 @@
+"""A plugin whose one-rank torch trainer can be given a known bug or an honest variation."""
