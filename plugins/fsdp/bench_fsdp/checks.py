@@ -1,0 +1,104 @@
+"""What torch cannot honour. Each check yields its reasons, the most basic first."""
+
+from collections.abc import Iterator
+
+from bench_fsdp.options import SHARDING_OPTIONS, FsdpJob, schedule, syncs_every_micro_batch
+
+
+def refusals(job: FsdpJob) -> Iterator[str]:
+    yield from _strategy(job)
+    if job.options.strategy == "fsdp1":
+        yield from _fsdp1(job)
+    yield from _tensor_parallel(job)
+    yield from _pipeline(job)
+
+
+def _strategy(job: FsdpJob) -> Iterator[str]:
+    options, dp = job.options, job.workload.dp
+    strategy = options.strategy
+    if strategy == "none" and dp > 1:
+        yield f"fsdp.strategy none cannot keep dp {dp} replicas in step; use fsdp2 or ddp."
+    unused = {
+        "ddp": SHARDING_OPTIONS,
+        "none": (*SHARDING_OPTIONS, "reduce_dtype", "gradient_sync"),
+    }
+    for name in options.changed(*unused.get(strategy, ())):
+        yield f"fsdp.{name} has no meaning for fsdp.strategy {strategy}; leave it out or use fsdp2."
+    if strategy != "hsdp" and options.changed("shard_size"):
+        yield "fsdp.shard_size needs fsdp.strategy=hsdp."
+    if strategy == "hsdp" and dp % options.shard_size:
+        yield f"dp {dp} is not a multiple of fsdp.shard_size {options.shard_size}; change either."
+    if options.wrap != "size" and options.changed("min_params"):
+        yield "fsdp.min_params needs fsdp.wrap=size."
+    if options.reduce_dtype == "bf16" and job.workload.precision != "bf16":
+        yield "fsdp.reduce_dtype bf16 would round an fp32 run's gradients; use --precision bf16."
+
+
+def _fsdp1(job: FsdpJob) -> Iterator[str]:
+    options, workload = job.options, job.workload
+    if workload.tp > 1 or workload.pp > 1:
+        yield "fsdp.strategy fsdp1 runs without tp and pp only; use fsdp2."
+    if options.reshard_after_backward is not None:
+        yield "fsdp.reshard_after_backward is not a setting of fsdp1; leave it out or use fsdp2."
+    for name in ("forward_prefetch", "backward_prefetch"):
+        if (units := getattr(options, name)) > 1:
+            yield f"fsdp.{name} {units}: fsdp1 gathers at most one unit ahead; use 0, 1 or fsdp2."
+    if workload.micro_batches == 1:
+        return
+    if syncs_every_micro_batch(job):
+        if options.cpu_offload:
+            yield "fsdp1 cannot add up offloaded gradients; leave fsdp.gradient_sync out."
+    elif workload.precision == "bf16" and options.reduce_dtype == "fp32":
+        yield (
+            "fsdp1 adds up gradients in bf16 when it reduces only after the last micro-batch; "
+            "use fsdp2, or accept that with fsdp.reduce_dtype=bf16."
+        )
+
+
+def _tensor_parallel(job: FsdpJob) -> Iterator[str]:
+    options, workload = job.options, job.workload
+    tp, model = workload.tp, workload.model
+    if tp == 1:
+        if options.sequence_parallel:
+            yield "fsdp.sequence_parallel needs tp above 1."
+        return
+    if options.strategy == "ddp":
+        yield (
+            "fsdp.strategy ddp cannot hold tp's DTensor weights; "
+            "for plain replicas use fsdp.strategy=hsdp with fsdp.shard_size=1."
+        )
+    for name in ("heads", "kv_heads", "ffn"):
+        if (size := getattr(model, name)) % tp:
+            yield f"model.{name} {size} is not a multiple of tp {tp}; use a tp that divides it."
+    if options.sequence_parallel and workload.seq_len % tp:
+        yield f"fsdp.sequence_parallel needs seq_len {workload.seq_len} to be a multiple of tp {tp}."
+
+
+def _pipeline(job: FsdpJob) -> Iterator[str]:
+    options, workload = job.options, job.workload
+    pp, vpp, count = workload.pp, workload.vpp, workload.micro_batches
+    if pp == 1:
+        if vpp > 1:
+            yield f"vpp {vpp} needs pp above 1."
+        if options.schedule:
+            yield f"fsdp.schedule {options.schedule} needs pp above 1."
+        return
+    name = schedule(job)
+    if name == "interleaved" and vpp == 1:
+        yield "fsdp.schedule interleaved needs vpp above 1."
+    if name != "interleaved" and vpp > 1:
+        yield f"fsdp.schedule {name} runs one stage a rank, not vpp {vpp}; use interleaved."
+    if name == "1f1b" and count < pp:
+        yield (
+            f"torch's 1F1B needs at least pp {pp} micro-batches a step and has {count}; "
+            "lower micro_batch, raise global_batch or use fsdp.schedule=gpipe."
+        )
+    if name == "interleaved" and count % (rounds := max(1, count // pp)):
+        yield (
+            f"torch's interleaved schedule cannot deal {count} micro-batches into {rounds} equal "
+            f"rounds; choose batch sizes that give a multiple of pp {pp}."
+        )
+    if options.gradient_sync == "every":
+        yield "fsdp.gradient_sync every: torch's pipelines reduce once a step; leave it out."
+    if options.reshard_after_backward:
+        yield "fsdp.reshard_after_backward: torch's pipelines keep weights gathered; leave it out."

@@ -1,0 +1,73 @@
+"""torch as a bench framework: what it needs, and which modes it has."""
+
+from typing import Any
+
+from bench_fsdp.checks import refusals
+from bench_fsdp.options import (
+    FsdpJob,
+    FsdpOptions,
+    reshards_after_forward,
+    shard_size,
+    syncs_every_micro_batch,
+)
+from bench_specs import (
+    MODES,
+    Framework,
+    FrameworkInfo,
+    Package,
+    Runtime,
+    Support,
+    Trainer,
+    TrainerContext,
+    UnsupportedError,
+)
+
+_OWN_MODES = (
+    *("sharded", "sharded_gradients", "sharded_parameters"),
+    *("sequence_parallel", "cpu_offload", "compile"),
+)
+
+
+class Fsdp(Framework[FsdpOptions]):
+    name = "fsdp"
+    options = FsdpOptions
+    requires = (Package("torch", ("torch",), "2.8"),)
+    extra = "framework"
+    modes = {
+        **dict.fromkeys((*MODES, *_OWN_MODES), Support()),
+        "fsdp1_cpu_offload": Support(
+            no_cpu="FSDP1's offload needs an accelerator's pinned memory; use fsdp.strategy=fsdp2"
+        ),
+    }
+
+    def uses(self, job: FsdpJob) -> set[str]:
+        options, sharded = job.options, shard_size(job) > 1
+        used = {
+            "sharded": sharded,
+            "sharded_gradients": sharded and syncs_every_micro_batch(job),
+            "sharded_parameters": sharded and reshards_after_forward(job),
+            "sequence_parallel": options.sequence_parallel,
+            "cpu_offload": options.cpu_offload,
+            "fsdp1_cpu_offload": options.cpu_offload and options.strategy == "fsdp1",
+            "compile": options.compile,
+        }
+        return {mode for mode, wanted in used.items() if wanted}
+
+    def check(self, job: FsdpJob) -> None:
+        if reason := next(refusals(job), None):
+            raise UnsupportedError(reason)
+
+    def probe(self) -> FrameworkInfo:
+        import torch
+
+        return FrameworkInfo(version=str(torch.__version__), commit=torch.version.git_version)
+
+    def runtime(self, kind: str) -> Runtime:
+        from bench_specs.torch_support import TorchRuntime
+
+        return TorchRuntime(kind)
+
+    def trainer(self, context: TrainerContext[FsdpOptions]) -> Trainer[Any]:
+        from bench_fsdp.trainer import FsdpTrainer
+
+        return FsdpTrainer(context)

@@ -1,0 +1,97 @@
+"""The options under `plugins.fsdp`, and the defaults that depend on the workload."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from bench_specs import FrameworkOptions, Job, Precision
+
+Strategy = Literal["fsdp2", "fsdp1", "hsdp", "ddp", "none"]
+Schedule = Literal["1f1b", "gpipe", "interleaved"]
+
+
+class FsdpOptions(FrameworkOptions):
+    """How torch shards, schedules and compiles the model."""
+
+    strategy: Strategy = "fsdp2"
+    """What spreads the model over dp: `fsdp2` (`fully_shard`), `fsdp1`, `hsdp` (FSDP2 within
+    groups, replicas across them), `ddp`, or `none` for one replica."""
+    shard_size: PositiveInt = 2
+    """Ranks in one of `hsdp`'s groups; on a cluster, usually one node's devices."""
+    wrap: Literal["layer", "size"] = "layer"
+    """What FSDP gathers at once: a transformer layer, or any module of `min_params` or more."""
+    min_params: PositiveInt = 1_000_000
+    """The fewest parameters in a unit under `wrap=size`."""
+    cpu_offload: bool = False
+    """Keep FSDP's shards and the optimizer in host memory."""
+    reduce_dtype: Precision = "fp32"
+    """The dtype in which a bf16 run reduces its gradients over dp."""
+    gradient_sync: Literal["every", "last"] | None = None
+    """Reduce gradients after `every` micro-batch, which keeps them sharded, or after the `last`.
+    Default: `every`, but `last` for `ddp`, pipelines and `fsdp1` with `cpu_offload`."""
+    reshard_after_forward: bool | None = None
+    """Free a unit's gathered weights until its backward pass. Default: on, but off in pipelines."""
+    reshard_after_backward: bool | None = None
+    """Free FSDP2's gathered weights between micro-batches. Default: on, but off in pipelines."""
+    forward_prefetch: NonNegativeInt = 0
+    """Units that FSDP gathers ahead in the forward pass; `fsdp1` takes 0 or 1."""
+    backward_prefetch: NonNegativeInt = 1
+    """Units that FSDP gathers ahead in the backward pass; `fsdp1` takes 0 or 1."""
+    sequence_parallel: bool = False
+    """Under tp, split the norms and the residual stream along the sequence."""
+    schedule: Schedule | None = None
+    """The pipeline schedule. Default: `interleaved` if vpp is above 1, else `1f1b`."""
+    compile: bool = False
+    """Run each transformer layer through `torch.compile`."""
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of `names` that are away from their defaults."""
+        fields = type(self).model_fields
+        return [name for name in names if getattr(self, name) != fields[name].default]
+
+
+FsdpJob = Job[FsdpOptions]
+
+SHARDING_OPTIONS = (
+    *("wrap", "min_params", "cpu_offload", "reshard_after_forward", "reshard_after_backward"),
+    *("forward_prefetch", "backward_prefetch"),
+)
+
+
+def strategy(job: FsdpJob) -> Strategy:
+    """The strategy to build. FSDP2 stays off where it has nothing to shard, cast or offload."""
+    idle = (
+        job.options.strategy == "fsdp2"
+        and job.workload.dp == 1
+        and job.workload.precision == "fp32"
+        and not job.options.changed(*SHARDING_OPTIONS, "gradient_sync")
+    )
+    return "none" if idle else job.options.strategy
+
+
+def shard_size(job: FsdpJob) -> int:
+    """How many data-parallel ranks share one copy of the weights."""
+    sizes = {"hsdp": job.options.shard_size, "ddp": 1}
+    return sizes.get(job.options.strategy, job.workload.dp)
+
+
+def syncs_every_micro_batch(job: FsdpJob) -> bool:
+    options = job.options
+    if options.gradient_sync is not None:
+        return options.gradient_sync == "every"
+    offloading_fsdp1 = options.strategy == "fsdp1" and options.cpu_offload
+    return not (options.strategy == "ddp" or job.workload.pp > 1 or offloading_fsdp1)
+
+
+def reshards_after_forward(job: FsdpJob) -> bool:
+    chosen = job.options.reshard_after_forward
+    return job.workload.pp == 1 if chosen is None else chosen
+
+
+def reshards_after_backward(job: FsdpJob) -> bool:
+    chosen = job.options.reshard_after_backward
+    return job.workload.pp == 1 if chosen is None else chosen
+
+
+def schedule(job: FsdpJob) -> Schedule:
+    return job.options.schedule or ("interleaved" if job.workload.vpp > 1 else "1f1b")

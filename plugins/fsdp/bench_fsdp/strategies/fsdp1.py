@@ -1,0 +1,71 @@
+"""FSDP1 (`FullyShardedDataParallel`), which shards each unit as one flat tensor."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    BackwardPrefetch,
+    CPUOffload,
+    FullyShardedDataParallel,
+    MixedPrecision,
+    ShardingStrategy,
+)
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from bench_fsdp.loading import fill
+from bench_fsdp.options import reshards_after_forward, syncs_every_micro_batch
+from bench_fsdp.strategies.base import Part
+from bench_fsdp.strategies.units import choose_units
+
+
+class Fsdp1Part(Part):
+    module: FullyShardedDataParallel
+
+    def wrap(self) -> nn.Module:
+        model, options = self.model, self.job.options
+        units = choose_units(model, options)
+        paths = {module: path for path, module in model.named_modules()}
+
+        def materialize(module: nn.Module) -> None:
+            """FSDP calls this on a unit's modules, in order, just before it shards them."""
+            if model.tied and module is model.lm_head:
+                model.tie()
+                return
+            module.to_empty(device=self.grid.device, recurse=False)
+            for name, parameter in module.named_parameters(paths[module], recurse=False):
+                fill(parameter, name, self.weights)
+
+        mixed = self.compute_dtype != torch.float32
+        reshard = reshards_after_forward(self.job)
+        return FullyShardedDataParallel(
+            model,
+            process_group=self.grid.mesh.get_group("shard"),
+            sharding_strategy=ShardingStrategy["FULL_SHARD" if reshard else "SHARD_GRAD_OP"],
+            cpu_offload=CPUOffload(options.cpu_offload),
+            auto_wrap_policy=CustomPolicy(lambda module: module in units),
+            backward_prefetch=BackwardPrefetch.BACKWARD_PRE if options.backward_prefetch else None,
+            forward_prefetch=options.forward_prefetch > 0,
+            mixed_precision=MixedPrecision(self.compute_dtype, self.reduce_dtype)
+            if mixed
+            else None,
+            param_init_fn=materialize,
+            device_id=self.grid.device,
+            # Weight decay is chosen for each parameter, which the flat tensors would not allow.
+            use_orig_params=True,
+        )
+
+    def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last or syncs_every_micro_batch(self.job) else self.module.no_sync()
+
+    def pieces(self, parameter: nn.Parameter) -> int:
+        return self.grid.size("shard")
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "data_parallel": "fsdp1",
+            "sharding_strategy": self.module.sharding_strategy.name,
+            "fsdp_units": len(FullyShardedDataParallel.fsdp_modules(self.module)),
+            "gradient_sync": "every" if syncs_every_micro_batch(self.job) else "last",
+        }

@@ -1,0 +1,79 @@
+"""FSDP2 (`fully_shard`), over all of dp or, for HSDP, within groups."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from bench_fsdp.loading import materialize
+from bench_fsdp.options import (
+    reshards_after_backward,
+    reshards_after_forward,
+    syncs_every_micro_batch,
+)
+from bench_fsdp.strategies.base import Part
+from bench_fsdp.strategies.units import choose_units
+
+
+class Fsdp2Part(Part):
+    def wrap(self) -> nn.Module:
+        model, options, device = self.model, self.job.options, self.grid.device
+        mesh = self.grid.mesh[("replicate", "shard") if options.strategy == "hsdp" else "shard"]
+        precision = MixedPrecisionPolicy(self.compute_dtype, self.reduce_dtype)
+        pinned = device.type != "cpu"
+        offload = CPUOffloadPolicy(pin_memory=pinned) if options.cpu_offload else OffloadPolicy()
+        units = choose_units(model, options)
+        for module in (*units, model):
+            # The backward pass starts with the head and the root, so freeing them gains nothing.
+            reshard = reshards_after_forward(self.job) and module not in (model.lm_head, model)
+            fully_shard(
+                module,
+                mesh=mesh,
+                reshard_after_forward=reshard,
+                mp_policy=precision,
+                offload_policy=offload,
+            )
+        self._prefetch([cast(FSDPModule, m) for m in model.modules() if m in units])
+        materialize(model, self.weights, torch.device("cpu") if options.cpu_offload else device)
+        return model
+
+    def _prefetch(self, units: list[FSDPModule]) -> None:
+        ahead, behind = self.job.options.forward_prefetch, self.job.options.backward_prefetch
+        for index, unit in enumerate(units):
+            unit.set_modules_to_forward_prefetch(units[index + 1 :][:ahead])
+            if behind != 1:
+                # An empty list means FSDP's own choice of one unit; the unit itself means none.
+                unit.set_modules_to_backward_prefetch(units[:index][::-1][:behind] or [unit])
+
+    def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
+        root = cast(FSDPModule, self.model)
+        root.set_requires_gradient_sync(last or syncs_every_micro_batch(self.job))
+        # HSDP's sum across groups can always wait: the gradients are sharded by then.
+        root.set_requires_all_reduce(last)
+        root.set_reshard_after_backward(last or reshards_after_backward(self.job))
+        return nullcontext()
+
+    def reshard(self) -> None:
+        for unit in self._units():
+            unit.reshard()
+
+    def _units(self) -> list[FSDPModule]:
+        return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "data_parallel": self.job.options.strategy,
+            "shard_size": self.grid.size("shard"),
+            "fsdp_units": len(self._units()),
+            "gradient_sync": "every" if syncs_every_micro_batch(self.job) else "last",
+            "reshard_after_forward": reshards_after_forward(self.job),
+            "reshard_after_backward": reshards_after_backward(self.job),
+        }
