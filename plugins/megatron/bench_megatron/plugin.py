@@ -1,3 +1,35 @@
 """The hook implementations. Imports no framework."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+from bench_megatron.flags import layout_flags, skip_flag
+from bench_megatron.framework import Megatron
+from bench_specs import hookimpl
+
+if TYPE_CHECKING:
+    from bench_megatron.trainer import MegatronTrainer
+    from bench_specs import Intervals, PipelineLayout, Trainer
+
 BENCH_API = 1
+
+
+@hookimpl
+def bench_frameworks() -> list[Megatron]:
+    return [Megatron()]
+
+
+@hookimpl
+def bench_trainer_metrics(framework: str, trainer: Trainer[Any]) -> dict[str, float] | None:
+    return cast("MegatronTrainer", trainer).metrics() if framework == Megatron.name else None
+
+
+@hookimpl
+def bench_format_skip(framework: str, intervals: Intervals) -> str | None:
+    return skip_flag(intervals) if framework == Megatron.name else None
+
+
+@hookimpl
+def bench_format_layout(syntax: str, layout: PipelineLayout, pp: int) -> str | None:
+    return layout_flags(layout, pp) if syntax == Megatron.name else None

@@ -1,0 +1,52 @@
+"""Weights and optimizer state in Megatron's distributed checkpoint format, `torch_dist`."""
+
+import queue
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.distributed import DistributedDataParallel
+
+from bench_megatron.optimizer import Optimizer
+
+
+def save(chunks: list[DistributedDataParallel], optimizer: Optimizer, folder: Path) -> None:
+    # Megatron would start a server process for this queue, which imports torch afresh and
+    # outlives a killed rank. Only its background saves use the queue across processes.
+    filesystem_async._results_queue = queue.Queue()
+    state = _sharded_state(chunks, optimizer) | {"iteration": optimizer.updates}
+    dist_checkpointing.save(state, str(folder))
+
+
+@torch.no_grad()
+def load(chunks: list[DistributedDataParallel], optimizer: Optimizer, folder: Path) -> None:
+    state = dist_checkpointing.load(_sharded_state(chunks, optimizer), str(folder))
+    for index, chunk in enumerate(chunks):
+        chunk.module.load_state_dict(state[_model_key(index, chunks)])
+    if not optimizer.chain.config.use_distributed_optimizer:
+        # Megatron saves neither SGD's empty state nor a step count of 0, but torch needs both.
+        inner = state["optimizer"].get("optimizer", state["optimizer"])
+        inner.setdefault("state", {})
+        if optimizer.torch_adamw:
+            inner["state"].setdefault("common_step", torch.tensor(0.0))
+    optimizer.chain.load_state_dict(state["optimizer"])
+    optimizer.set_updates(state["iteration"])
+
+
+def _sharded_state(chunks: list[DistributedDataParallel], optimizer: Optimizer) -> dict[str, Any]:
+    metadata = {
+        # Each rank writes its own optimizer shard, with nothing gathered.
+        "distrib_optim_sharding_type": "dp_reshardable",
+        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
+    }
+    models = {
+        _model_key(index, chunks): chunk.module.sharded_state_dict(metadata=metadata)
+        for index, chunk in enumerate(chunks)
+    }
+    return models | {"optimizer": optimizer.chain.sharded_state_dict(models, metadata=metadata)}
+
+
+def _model_key(index: int, chunks: list[DistributedDataParallel]) -> str:
+    return f"model{index}" if len(chunks) > 1 else "model"

@@ -1,0 +1,77 @@
+"""What megatron-core cannot train exactly, found without importing it."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from bench_megatron.options import MegatronOptions, choose
+from bench_specs import Job, ModelSpec, Workload
+
+
+def refusals(job: Job[MegatronOptions]) -> Iterator[str]:
+    """Each reason why the job cannot run, with its remedy."""
+    yield from _biases(job.workload.model)
+    yield from _tensor_parallel(job.workload.model, job.workload.tp)
+    yield from _interleaving(job.workload)
+    yield from _options(job)
+
+
+def _biases(model: ModelSpec) -> Iterator[str]:
+    biases = {name: getattr(model, name) for name in ("qkv_bias", "output_bias", "mlp_bias")}
+    if (model.output_bias or model.mlp_bias) and not all(biases.values()):
+        present = " and ".join(name for name, on in biases.items() if on)
+        yield (
+            f"model {model.name} has only {present}, but Megatron's layers have no biases, "
+            "QKV biases alone, or all of them; use another framework."
+        )
+
+
+def _tensor_parallel(model: ModelSpec, tp: int) -> Iterator[str]:
+    for name, size in (("heads", model.heads), ("ffn", model.ffn)):
+        if size % tp:
+            yield f"model.{name} {size} is not a multiple of tp {tp}; use a tp that divides it."
+    # With fewer KV heads than ranks, Megatron cuts the fused projection evenly and gathers it.
+    rows = (model.heads + 2 * model.kv_heads) * model.head_dim
+    if model.kv_heads % tp and (tp % model.kv_heads or rows % tp):
+        yield (
+            f"model.kv_heads {model.kv_heads} of size {model.head_dim} cannot be split over "
+            f"tp {tp}; use a tp that divides kv_heads."
+        )
+
+
+def _interleaving(workload: Workload) -> Iterator[str]:
+    if workload.vpp == 1:
+        return
+    if workload.pp == 1:
+        yield "Megatron interleaves only across ranks; raise pp or set vpp to 1."
+    if workload.micro_batches % workload.pp:
+        yield (
+            f"Megatron's interleaved schedule needs a multiple of pp {workload.pp} micro-batches, "
+            f"but a step has {workload.micro_batches}; make global_batch a multiple of "
+            f"{workload.micro_batch * workload.dp * workload.pp}, or change micro_batch."
+        )
+
+
+def _options(job: Job[MegatronOptions]) -> Iterator[str]:
+    options, workload, choices = job.options, job.workload, choose(job)
+    needs = [
+        ("distributed_optimizer", workload.optimizer.name == "adamw", "optimizer.name=adamw"),
+        ("sequence_parallel", workload.tp > 1, "tp above 1"),
+        (
+            "sequence_parallel",
+            workload.seq_len % workload.tp == 0,
+            f"a seq_len that is a multiple of tp {workload.tp}, which {workload.seq_len} is not",
+        ),
+        ("overlap_param_gather", choices.distributed_optimizer, "megatron.distributed_optimizer"),
+        ("overlap_param_gather", choices.overlap_grad_reduce, "megatron.overlap_grad_reduce"),
+        ("bucket_size", choices.overlap_grad_reduce, "megatron.overlap_grad_reduce"),
+        ("overlap_p2p", workload.vpp > 1, "the interleaved schedule (vpp above 1)"),
+        # Another interpreter's packages cannot be seen from here; its workers check again.
+        (
+            "transformer_engine",
+            options.python is not None or find_spec("transformer_engine") is not None,
+            "Transformer Engine, which is not installed",
+        ),
+    ]
+    for option, met, need in needs:
+        if getattr(options, option) and not met:
+            yield f"megatron.{option} needs {need}; change that or leave the option out."

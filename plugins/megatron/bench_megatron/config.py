@@ -1,0 +1,125 @@
+"""A job as Megatron's TransformerConfig."""
+
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from torch.nn import functional
+
+from bench_megatron.options import MegatronOptions, choose
+from bench_specs import Job, ModelSpec, UnsupportedError
+
+_ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_RECOMPUTE: dict[str, dict[str, Any]] = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective"},
+    "full": {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    },
+}
+
+
+def transformer_config(job: Job[MegatronOptions]) -> TransformerConfig:
+    workload, choices = job.workload, choose(job)
+    bf16, engine = workload.precision == "bf16", _uses_engine(job)
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    fields = _shape(workload.model) | _RECOMPUTE[workload.recompute]
+    if choices.fused_kernels:
+        fields |= _fusions(workload.model, bf16, engine)
+    return TransformerConfig(
+        **fields,
+        transformer_impl="transformer_engine" if engine else "local",
+        bf16=bf16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        # The weights are loaded later. perform_initialization=False would also leave them
+        # unmarked as tp shards, and the gradient norm would then miss most of them.
+        init_method=_leave_empty,
+        embedding_init_method=_leave_empty,
+        output_layer_init_method=_leave_empty,
+        tensor_model_parallel_size=workload.tp,
+        sequence_parallel=job.options.sequence_parallel,
+        pipeline_model_parallel_size=workload.pp,
+        pipeline_model_parallel_layout=str(job.layout) if workload.pp > 1 else None,
+        # Two interleaved ranks exchange activations and gradients at once, which a batch mixes up.
+        batch_p2p_comm=workload.vpp == 1,
+        batch_p2p_sync=False,
+        overlap_p2p_comm=choices.overlap_p2p,
+        # An overlapped send may still be reading the output that this frees.
+        deallocate_pipeline_outputs=not choices.overlap_p2p,
+        # Gradients are then summed over micro-batches and replicas, with no averaging.
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=_finalize_gradients,
+    )
+
+
+def _shape(model: ModelSpec) -> dict[str, Any]:
+    llama = model.family == "llama"
+    return {
+        "num_layers": model.layers,
+        "hidden_size": model.hidden,
+        "ffn_hidden_size": model.ffn,
+        "num_attention_heads": model.heads,
+        "num_query_groups": model.kv_heads,
+        "kv_channels": model.head_dim,
+        "normalization": "RMSNorm" if llama else "LayerNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "gated_linear_unit": llama,
+        "activation_func": _ACTIVATIONS[model.activation],
+        "add_bias_linear": model.mlp_bias,
+        "add_qkv_bias": model.qkv_bias,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+
+
+def _fusions(model: ModelSpec, bf16: bool, engine: bool) -> dict[str, Any]:
+    fusions: dict[str, Any] = {
+        "bias_dropout_fusion": True,
+        # Megatron's fused GELU is the tanh one, though it is asked for by the name of the other.
+        "bias_activation_fusion": model.activation != "gelu",
+        "apply_rope_fusion": engine and model.family == "llama",
+        # The fused loss rounds its gradient to bf16, whatever the precision.
+        "cross_entropy_loss_fusion": bf16,
+        # Apex builds these extensions.
+        "gradient_accumulation_fusion": _installed("fused_weight_gradient_mlp_cuda"),
+        "masked_softmax_fusion": bf16
+        and not engine
+        and _installed("scaled_masked_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),
+    }
+    if model.activation == "gelu_tanh":
+        fusions["activation_func"] = functional.gelu
+    return fusions
+
+
+def _uses_engine(job: Job[MegatronOptions]) -> bool:
+    asked = job.options.transformer_engine
+    if asked and not gpt_layer_specs.HAVE_TE:
+        raise UnsupportedError(
+            "megatron.transformer_engine is on, but Megatron cannot import Transformer Engine; "
+            "install it or leave the option out."
+        )
+    return gpt_layer_specs.HAVE_TE and job.device.kind == "cuda" if asked is None else asked
+
+
+def _installed(*modules: str) -> bool:
+    return all(find_spec(module) for module in modules)
+
+
+def _leave_empty(weight: torch.Tensor) -> torch.Tensor:
+    return weight
+
+
+def _finalize_gradients(chunks: list[Any], _tokens: torch.Tensor, **how: Any) -> None:
+    """Megatron's reductions, less its division by a token count: the loss is already divided."""
+    finalize_model_grads(chunks, None, **how)

@@ -1,0 +1,83 @@
+"""What the plugin declares of megatron-core. Imports it only in the probe and the workers."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+from bench_megatron.checks import refusals
+from bench_megatron.options import MegatronOptions, choose
+from bench_specs import (
+    MODES,
+    Framework,
+    FrameworkInfo,
+    Job,
+    Package,
+    Rank,
+    Runtime,
+    Support,
+    Trainer,
+    TrainerContext,
+    UnsupportedError,
+)
+
+
+class Megatron(Framework[MegatronOptions]):
+    name = "megatron"
+    options = MegatronOptions
+    requires = (
+        Package("megatron", ("megatron-core",), "0.16"),
+        Package("torch", ("torch",), "2.8"),
+    )
+    extra = "framework"
+    modes = {
+        **dict.fromkeys((*MODES, "sharded", "sequence_parallel", "overlap"), Support()),
+        "transformer_engine": Support(no_cpu="Transformer Engine has only CUDA kernels"),
+        "fused_kernels": Support(no_cpu="Megatron's fusions are written for CUDA"),
+    }
+
+    def uses(self, job: Job[MegatronOptions]) -> set[str]:
+        choices = choose(job)
+        asked = {
+            "sharded": choices.distributed_optimizer,
+            "sequence_parallel": job.options.sequence_parallel,
+            "overlap": choices.overlap_grad_reduce or choices.overlap_p2p,
+            "transformer_engine": job.options.transformer_engine,
+            "fused_kernels": choices.fused_kernels,
+        }
+        return {mode for mode, on in asked.items() if on}
+
+    def check(self, job: Job[MegatronOptions]) -> None:
+        if reason := next(refusals(job), None):
+            raise UnsupportedError(reason)
+
+    def environment(self, job: Job[MegatronOptions], rank: Rank) -> dict[str, str]:
+        if job.device.kind == "cpu":
+            # Importing Megatron sets up torch.compile for its fusions, of which none runs here.
+            return {"TORCHDYNAMO_DISABLE": "1"}
+        variables = {}
+        if job.workload.precision == "fp32":
+            # Transformer Engine and Apex call cuBLAS themselves, past torch's TF32 switch.
+            variables["NVIDIA_TF32_OVERRIDE"] = "0"
+        if job.workload.tp > 1 and "CUDA_DEVICE_MAX_CONNECTIONS" not in os.environ:
+            # With one queue, a tp collective starts before the matmul that is to overlap it.
+            variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+        return variables
+
+    def probe(self) -> FrameworkInfo:
+        return FrameworkInfo(version=import_module("megatron.core").__version__)
+
+    def runtime(self, kind: str) -> Runtime:
+        from bench_specs.torch_support import TorchRuntime
+
+        return TorchRuntime(kind)
+
+    def trainer(self, context: TrainerContext[MegatronOptions]) -> Trainer[Any]:
+        notes = []
+        if context.job.device.kind == "cpu":
+            from bench_megatron import cpu
+
+            cpu.install()
+            notes.append(cpu.NOTE)
+        from bench_megatron.trainer import MegatronTrainer
+
+        return MegatronTrainer(context, notes)

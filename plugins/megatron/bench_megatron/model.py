@@ -1,0 +1,107 @@
+"""This rank's pieces of Megatron's GPTModel, one for each virtual stage, in Megatron's DDP."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+
+from bench_megatron.options import MegatronOptions, choose
+from bench_specs import Job
+from bench_specs.rope import rope_frequencies
+
+
+def build_chunks(
+    job: Job[MegatronOptions], config: TransformerConfig, device: torch.device
+) -> list[DistributedDataParallel]:
+    """The weights are allocated but not set."""
+    choices, vpp = choose(job), job.workload.vpp
+    ddp = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=choices.distributed_optimizer,
+        overlap_grad_reduce=choices.overlap_grad_reduce,
+        overlap_param_gather=choices.overlap_param_gather,
+        bucket_size=job.options.bucket_size,
+    )
+    chunks = []
+    for index in range(vpp):
+        model = _gpt(job, config, index if vpp > 1 else None).to(device)
+        if config.bf16:
+            model = Float16Module(config, model)
+        # A later chunk's reduction overlaps the backward pass of earlier ones without buckets.
+        chunks.append(DistributedDataParallel(config, ddp, model, disable_bucketing=index > 0))
+    if choices.overlap_grad_reduce:
+        config.no_sync_func = [chunk.no_sync for chunk in chunks] if vpp > 1 else chunks[0].no_sync
+    return chunks
+
+
+def _gpt(job: Job[MegatronOptions], config: TransformerConfig, vp_stage: int | None) -> GPTModel:
+    spec, multiple = job.workload.model, choose(job).vocab_multiple * job.workload.tp
+    rotary = spec.family == "llama"
+    model = GPTModel(
+        config,
+        _layers(config, vp_stage),
+        vocab_size=math.ceil(spec.vocab / multiple) * multiple,
+        max_sequence_length=spec.max_positions,
+        pre_process=parallel_state.is_pipeline_first_stage(False, vp_stage),
+        post_process=parallel_state.is_pipeline_last_stage(False, vp_stage),
+        share_embeddings_and_output_weights=spec.tied,
+        position_embedding_type="rope" if rotary else "learned_absolute",
+        vp_stage=vp_stage,
+    )
+    if rotary:
+        # Megatron's own Llama-3 scaling takes the factor, but none of the other three settings.
+        model.rotary_pos_emb.inv_freq = torch.from_numpy(rope_frequencies(spec))
+    if model.post_process:
+        _mask_padding(model.output_layer, spec.vocab)
+    return model
+
+
+def _layers(config: TransformerConfig, vp_stage: int | None) -> Any:
+    if config.transformer_impl == "transformer_engine":
+        return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
+    layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization=config.normalization)
+    parts = layer.submodules
+    if config.sequence_parallel and parts.input_layernorm is WrappedTorchNorm:
+        parts.input_layernorm = parts.pre_mlp_layernorm = _SequenceParallelNorm
+    # Left to itself the block ends in Apex's norm where that is installed, even for RMSNorm.
+    return TransformerBlockSubmodules(
+        [layer] * get_num_layers_to_build(config, vp_stage), layer_norm=parts.input_layernorm
+    )
+
+
+class _SequenceParallelNorm:
+    """Megatron refuses torch's norms here, yet they need only their gradients summed over tp."""
+
+    def __new__(cls, config: TransformerConfig, **shape: Any) -> Any:
+        whole = copy.copy(config)
+        whole.sequence_parallel = False
+        norm = WrappedTorchNorm(whole, **shape)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = True
+        return norm
+
+
+def _mask_padding(head: Any, vocab: int) -> None:
+    """Give padded tokens no probability, so that the loss is the unpadded model's.
+
+    Their rows then get no gradient, and stay zero.
+    """
+    rows = head.output_size_per_partition
+    real = max(vocab - rows * parallel_state.get_tensor_model_parallel_rank(), 0)
+
+    def mask(_head: object, _inputs: object, outputs: tuple[torch.Tensor, None]) -> None:
+        outputs[0].detach()[..., real:].fill_(-math.inf)
+
+    if real < rows:
+        head.register_forward_hook(mask)

@@ -1,0 +1,63 @@
+"""The options under `plugins.megatron`, and what those left open come to."""
+
+from dataclasses import dataclass
+
+from pydantic import PositiveInt
+
+from bench_specs import FrameworkOptions, Job
+
+
+class MegatronOptions(FrameworkOptions):
+    """Options of megatron-core."""
+
+    distributed_optimizer: bool | None = None
+    """Shard the optimizer state and master weights over dp. Default: with AdamW at dp above 1."""
+    sequence_parallel: bool = False
+    """Split the norms and the residual stream along the sequence, over the tp ranks."""
+    overlap_grad_reduce: bool | None = None
+    """Reduce gradients during the backward pass. Default: on a GPU at dp above 1."""
+    overlap_param_gather: bool | None = None
+    """Gather sharded weights during the next forward pass. Default: on a GPU, where it applies."""
+    overlap_p2p: bool | None = None
+    """Send between stages while computing; needs vpp above 1. Default: on a GPU, if so."""
+    bucket_size: PositiveInt | None = None
+    """Gradient elements in each overlapped reduction. Default: Megatron's, 40 million or more."""
+    transformer_engine: bool | None = None
+    """Build the layers from Transformer Engine's. Default: on CUDA, where it is installed."""
+    fused_kernels: bool | None = None
+    """Use every fusion that is installed and computes the same function. Default: on CUDA."""
+    vocab_multiple: PositiveInt | None = None
+    """Pad each tp rank's vocabulary to a multiple of this. Default: 128 on a GPU, 1 on a CPU."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The options whose defaults follow from the job alone, with those filled in."""
+
+    distributed_optimizer: bool
+    overlap_grad_reduce: bool
+    overlap_param_gather: bool
+    overlap_p2p: bool
+    fused_kernels: bool
+    vocab_multiple: int
+
+
+def choose(job: Job[MegatronOptions]) -> Choices:
+    options, workload = job.options, job.workload
+    gpu, replicated = job.device.kind != "cpu", workload.dp > 1
+    sharded = _or(options.distributed_optimizer, replicated and workload.optimizer.name == "adamw")
+    reduce = _or(
+        options.overlap_grad_reduce, (gpu and replicated) or options.overlap_param_gather is True
+    )
+    return Choices(
+        distributed_optimizer=sharded,
+        overlap_grad_reduce=reduce,
+        overlap_param_gather=_or(options.overlap_param_gather, gpu and sharded and reduce),
+        overlap_p2p=_or(options.overlap_p2p, gpu and workload.vpp > 1),
+        fused_kernels=_or(options.fused_kernels, job.device.kind == "cuda"),
+        vocab_multiple=options.vocab_multiple or (128 if gpu else 1),
+    )
+
+
+def _or(asked: bool | None, default: bool) -> bool:
+    return default if asked is None else asked

@@ -1,0 +1,154 @@
+"""One rank of megatron-core: its GPTModel, DDP, optimizer and pipeline schedules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
+
+from bench_megatron import checkpoint, phases, report
+from bench_megatron.config import transformer_config
+from bench_megatron.model import build_chunks
+from bench_megatron.optimizer import Optimizer
+from bench_megatron.options import MegatronOptions
+from bench_megatron.weights import initial_values
+from bench_specs import NO_LOSS, Batch, Built, StepOutput, TrainerContext
+from bench_specs.torch_support import allocator_metrics, barrier, join_ranks
+
+
+class MicroBatch(NamedTuple):
+    inputs: torch.Tensor
+    labels: torch.Tensor
+    loss_mask: torch.Tensor
+
+
+class MegatronTrainer:
+    def __init__(self, context: TrainerContext[MegatronOptions], notes: list[str]) -> None:
+        workload = context.job.workload
+        self._notes = notes
+        self._device = join_ranks(context)
+        self._config = transformer_config(context.job)
+        parallel_state.initialize_model_parallel(
+            workload.tp,
+            workload.pp,
+            self._config.virtual_pipeline_model_parallel_size,
+            create_gloo_process_groups=False,
+        )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Required, though nothing is drawn.
+        self._chunks = build_chunks(context.job, self._config, self._device)
+        self._optimizer = Optimizer(workload.optimizer, self._chunks)
+        # Only now do the weights have their final storage, and master copies to be set with them.
+        for model in unwrap_model(self._chunks):
+            self._optimizer.set_weights(initial_values(model, context.weights))
+        self._optimizer.allocate_state()
+
+        positions = torch.arange(workload.seq_len, device=self._device)
+        self._positions = positions[None]
+        # Megatron's own attention would otherwise build this mask in every layer and pass.
+        local = self._config.transformer_impl == "local"
+        self._future = (positions > positions[:, None])[None, None] if local else None
+
+        self._timer = context.timer if workload.pp > 1 else None
+        if self._timer:
+            self._config.timers = self._optimizer.chain.config.timers = phases.Timers(self._timer)
+            phases.time_clipping(self._timer)
+
+    def describe(self) -> Built:
+        return report.describe(self._chunks, self._optimizer, self._notes)
+
+    def metrics(self) -> dict[str, float]:
+        return report.held_bytes(self._chunks, self._optimizer) | allocator_metrics(self._device)
+
+    def place(self, batch: Batch) -> MicroBatch:
+        labels = torch.from_numpy(batch.labels).to(self._device)
+        inputs = torch.from_numpy(batch.inputs).to(self._device)
+        return MicroBatch(inputs, labels.clamp(min=0), (labels != NO_LOSS).float())
+
+    def train_step(self, batches: Sequence[MicroBatch], lr: float, loss_tokens: int) -> StepOutput:
+        with self._timer.phase("optimizer") if self._timer else nullcontext():
+            for chunk in self._chunks:
+                chunk.zero_grad_buffer()
+            self._optimizer.chain.zero_grad()
+        losses = self._run_schedule(batches, loss_tokens, forward_only=False)
+        grad_norm = self._optimizer.step(lr)
+        return StepOutput(self._total(losses) / loss_tokens, grad_norm)
+
+    def evaluate(self, batches: Sequence[MicroBatch], loss_tokens: int) -> float:
+        with self._between_steps(), torch.no_grad():
+            losses = self._run_schedule(batches, loss_tokens, forward_only=True)
+        return self._total(losses) / loss_tokens
+
+    def param_norm(self) -> float:
+        return self._optimizer.param_norm(self._device)
+
+    def save(self, folder: Path) -> None:
+        with self._between_steps():
+            checkpoint.save(self._chunks, self._optimizer, folder)
+
+    def load(self, folder: Path) -> None:
+        checkpoint.load(self._chunks, self._optimizer, folder)
+
+    def barrier(self) -> None:
+        barrier(self._device)
+
+    def close(self) -> None:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+    def _run_schedule(
+        self, batches: Sequence[MicroBatch], loss_tokens: int, forward_only: bool
+    ) -> list[torch.Tensor]:
+        """Each micro-batch's sum of token losses on the last stage; elsewhere, nothing."""
+
+        def forward(
+            queue: Iterator[MicroBatch], chunk: Any
+        ) -> tuple[torch.Tensor, Callable[..., Any]]:
+            batch = next(queue)
+
+            def loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, int, torch.Tensor]:
+                total = (token_losses * batch.loss_mask).sum()
+                # The second item is for Megatron's own count of tokens, which goes unused.
+                return total / loss_tokens, 0, total.detach()
+
+            return chunk(batch.inputs, self._positions, self._future, labels=batch.labels), loss
+
+        micro_batch, seq_len = batches[0].inputs.shape
+        losses: list[torch.Tensor] = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(batches) for _ in self._chunks],
+            model=self._chunks,
+            num_microbatches=len(batches),
+            seq_length=seq_len,
+            micro_batch_size=micro_batch,
+            forward_only=forward_only,
+        )
+        return losses
+
+    def _total(self, losses: list[torch.Tensor]) -> float:
+        """The sum over all replicas, on every rank. A replica's tp ranks hold the same losses."""
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        if losses and parallel_state.get_tensor_model_parallel_rank() == 0:
+            total += torch.stack(losses).double().sum()
+        dist.all_reduce(total)
+        return float(total)
+
+    @contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        """Whole, current weights for evaluating or saving, with the next step's timing unmoved."""
+        timers, self._config.timers = self._config.timers, None
+        for chunk in self._chunks:
+            chunk.eval()
+            if chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync(force_sync=True)
+        yield
+        self._config.timers = timers
+        for chunk in self._chunks:
+            chunk.train()
+            # An overlapped gather is part of the next step's cost, so that step gathers again.
+            for buckets in chunk.bucket_groups:
+                buckets.param_gather_dispatched = False
