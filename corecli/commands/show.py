@@ -11,14 +11,18 @@ def show(
 ) -> None:
     """Print one stored result: its figures, its pipeline's load and its loss spikes."""
     from corecli.results.describe import print_summary
+    from corecli.results.spike_report import spike_report
     from corecli.results.store import Store
 
     run = Store(results).find(reference)
+    spikes = spike_report(run)
     if as_json:
-        print_json(run.document())
+        print_json(run.document() | (spikes.to_dict() if spikes else {}))
         return
     print_summary(run, stdout)
     for note in run.result.framework.notes or ():
         stdout.print(f"note: {note}")
     for warning in run.result.warnings:
         stdout.print(f"warning: {warning}", style="yellow")
+    if spikes:
+        stdout.print("\n".join(["", *spikes.lines()]))

@@ -1,4 +1,4 @@
-"""`python -m corecli.plugins.probe_process FRAMEWORK FILE`: imports a framework, and describes it."""
+"""`python -m corecli.plugins.probe_process FRAMEWORK FILE`: imports and describes a framework."""
 
 import os
 import sys
