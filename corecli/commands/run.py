@@ -20,7 +20,6 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Train, measure and store; with several frameworks, compare them too."""
-    from corecli.analysis.ranking import print_ranking
     from corecli.results.describe import print_summary
     from corecli.results.store import Store, StoredRun
     from corecli.run.agenda import make_agenda
@@ -53,6 +52,8 @@ def run(
     runs = agenda.finished + runs
     console, mismatch = stderr if as_json else stdout, False
     if len(runs) > 1 or agenda.finished:
+        from corecli.analysis.ranking import print_ranking
+
         console.print()
         mismatch = print_ranking(runs, console)
     elif runs and not as_json:
