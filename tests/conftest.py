@@ -128,6 +128,12 @@ def plugin_path(tmp_path_factory):
     return register
 
 
+@pytest.fixture
+def toy(bench, plugin_path):
+    """A `bench` that also has the NumPy frameworks `bigram`, `twin` and `triplet`."""
+    return bench.use(plugin_path("bigram", "tests.support.bigram"))
+
+
 @pytest.fixture(scope="session")
 def samples():
     folder = ROOT.parent / "shared" / "samples"
