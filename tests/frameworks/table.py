@@ -108,7 +108,7 @@ CASES = {
     "sgd-dp2": Case(TIED_SGD, DP2, UNSHARDED, shards=1),
     "real-distilgpt2": real("distilbert/distilgpt2"),
     "real-gpt2": real("openai-community/gpt2"),
-    "real-smollm2": real("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "real-smollm2": real("HuggingFaceTB/SmolLM2-135M"),
 }
 ONE_RANK = {"gpt2-one-rank": GPT2, "llama-one-rank": LLAMA}
 """The cases that `bench compare` holds the others of their work against."""
