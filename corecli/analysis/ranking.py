@@ -1,0 +1,91 @@
+"""The table that ends a run of several frameworks, or a sweep."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+
+from bench_specs import Result
+from corecli.analysis.compare import NO_INTERVAL, ONE_PROCESS, format_ratio
+from corecli.analysis.standings import Standing, standings
+from corecli.output import format_bytes, table
+from corecli.results.store import StoredRun
+
+_AXES = ("dp", "cp", "tp", "pp", "vpp", "ep")
+_SOUND = ("", "verified", "unverified")
+
+
+def print_ranking(runs: Sequence[StoredRun], console: Console) -> bool:
+    """Rank the runs within groups of the same work. True if there is a mismatch."""
+    groups = standings(runs)
+    entries = [entry for group in groups for entry in group]
+    with_mfu = any(entry.place and entry.run.result.summary.mfu for entry in entries)
+    listing = table(
+        *(">#", "run", ">tokens/s\nper device", "ratio (95%)", ">peak\nmemory"),
+        *([">MFU"] if with_mfu else []),
+        "same work",
+    )
+    for column in listing.columns:
+        column.no_wrap = column.header != "run"
+    for number, group in enumerate(groups, 1):
+        for entry in group:
+            place = f"{number}.{entry.place}" if len(groups) > 1 else str(entry.place)
+            listing.add_row(
+                place if entry.place else "-",
+                label(entry.run.result),
+                *_figures(entry, group, with_mfu),
+                entry.verdict or ("different" if len(groups) > 1 else "unverified"),
+                style=None if entry.verdict in _SOUND else "red",
+                end_section=len(group) > 1 and entry is group[-1],
+            )
+    console.print(listing, soft_wrap=False)
+    if notes := list(dict.fromkeys(_notes(groups))):
+        console.print("\n" + "\n".join(notes), soft_wrap=not console.is_terminal)
+    return any(entry.verdict == "mismatch" for entry in entries)
+
+
+def label(result: Result) -> str:
+    """The framework, its swept values and its parallelism."""
+    values = dict(result.sweep.values) if result.sweep else {}
+    values.pop("frameworks", None)
+    values |= {axis: size for axis in _AXES if (size := result.workload.get(axis, 1)) != 1}
+    words = (f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in values.items())
+    return " ".join([result.framework.name, *words])
+
+
+def _figures(entry: Standing, group: Sequence[Standing], with_mfu: bool) -> list[str]:
+    if not entry.place:
+        return [""] * (3 + with_mfu)
+    summary, found = entry.run.result.summary, entry.comparison
+    ratio = ["baseline" if sum(bool(other.place) for other in group) > 1 else ""]
+    if found:
+        ratio = [format_ratio(found), found.precision_difference or ""]
+        ratio.append("other hardware" if found.hardware_difference else "")
+    return [
+        f"{summary.tokens_per_second_per_device:,.0f}",
+        "\n".join(filter(None, ratio)),
+        format_bytes(summary.peak_memory_bytes) if summary.peak_memory_bytes else "",
+        *([f"{summary.mfu:.1%}" if summary.mfu else ""] if with_mfu else []),
+    ]
+
+
+def _notes(groups: Sequence[Sequence[Standing]]) -> Iterator[str]:
+    entries = [entry for group in groups for entry in group]
+    for entry in entries:
+        name, found = label(entry.run.result), entry.comparison
+        if entry.reason:
+            yield f"{name}: {entry.verdict}: {entry.reason}"
+        if entry.verdict in _SOUND and not entry.place:
+            yield f"{name}: no step was measured, so it has no speed"
+        if found and found.hardware_difference:
+            yield f"{name}: ran on {found.hardware_difference}"
+    if len(groups) > 1:
+        works = [group[0].run.result.work or {} for group in groups]
+        keys = {key for work in works for key in work}
+        differing = sorted(k for k in keys if any(w.get(k) != works[0].get(k) for w in works))
+        yield (
+            f"The {len(groups)} groups did different work ({', '.join(differing) or 'work_id'}), "
+            "so places and ratios hold within a group."
+        )
+    for found in (entry.comparison for entry in entries if entry.comparison):
+        yield from (text for text in found.warnings if text in (ONE_PROCESS, NO_INTERVAL))

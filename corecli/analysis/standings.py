@@ -1,0 +1,99 @@
+"""Which of several runs may be ranked, and against which baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from corecli.analysis.compare import Comparison, compare, loaded
+from corecli.analysis.same_work import same_work
+from corecli.results.store import StoredRun
+
+
+@dataclass
+class Standing:
+    run: StoredRun
+    verdict: str
+    """A same-work verdict, the status of a run that is not `ok`, or empty with nothing to check."""
+    reason: str | None = None
+    comparison: Comparison | None = None
+    """Against the group's baseline, which itself has none."""
+    place: int | None = None
+    """From 1, by tokens per second per device. None for a run that is not ranked."""
+
+
+def standings(runs: Sequence[StoredRun]) -> list[list[Standing]]:
+    """A group for each work, the fastest first; in each, the ranked runs and then the rest."""
+    by_work: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        by_work.setdefault(run.result.work_id or run.result.run_id, []).append(run)
+    groups = [_group([loaded(run) for run in group]) for group in by_work.values()]
+    return sorted(groups, key=lambda group: -_speed(group[0].run) if group[0].place else 0)
+
+
+def _group(runs: Sequence[StoredRun]) -> list[Standing]:
+    sound, unranked = [], []
+    for run in runs:
+        if run.result.status != "ok":
+            unranked.append(Standing(run, run.result.status, run.result.error))
+        elif (own := same_work(run, run)).same_work == "mismatch":
+            unranked.append(Standing(run, "mismatch", f"between its own repeats, {own.reason}"))
+        else:
+            sound.append(run)
+    judged = _judge(sound) if sound else []
+    ranked = [entry for entry in judged if entry.verdict != "mismatch" and _speed(entry.run)]
+    ranked.sort(key=lambda entry: -_speed(entry.run))
+    for place, entry in enumerate(ranked, 1):
+        entry.place = place
+    return ranked + [entry for entry in judged if entry.place is None] + unranked
+
+
+def _judge(runs: Sequence[StoredRun]) -> list[Standing]:
+    """The baseline is the first run of the side that outvotes every other."""
+    sides = _sides(runs)
+    winner = next((s for s in sides if all(s is o or _outvotes(s, o) for o in sides)), None)
+    if winner is None:
+        return [_disputed(run, [side[0] for side in sides]) for run in runs]
+    baseline = Standing(winner[0], "")
+    others = []
+    for run in runs:
+        if run is not baseline.run:
+            found = compare(baseline.run, run)
+            others.append(Standing(run, found.same_work, found.reason, found))
+    if verdicts := {entry.verdict for entry in others} - {"mismatch"}:
+        baseline.verdict = "verified" if "verified" in verdicts else "unverified"
+    return [baseline, *others]
+
+
+def _sides(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    """Each side is a leader and the runs that do not contradict it.
+
+    Agreement is not transitive: a bf16 run may agree with two fp32 runs that mismatch. So fp32
+    runs lead, and a run counts for every side that it agrees with.
+    """
+    sides: list[list[StoredRun]] = []
+    placed: set[int] = set()
+    for leader in sorted(runs, key=lambda run: run.result.workload.get("precision") != "fp32"):
+        if id(leader) not in placed:
+            rest = (run for run in runs if run is not leader)
+            sides.append([leader, *(run for run in rest if not _mismatch(leader, run))])
+            placed.update(map(id, sides[-1]))
+    return sides
+
+
+def _outvotes(side: Sequence[StoredRun], other: Sequence[StoredRun]) -> bool:
+    """Frameworks vote before runs do, as a wrong one agrees with itself all through a sweep."""
+    ours, theirs = ({run.result.framework.name for run in runs} for runs in (side, other))
+    return len(side) > len(other) if ours == theirs else len(ours) > len(theirs)
+
+
+def _disputed(run: StoredRun, leaders: Sequence[StoredRun]) -> Standing:
+    reason = next(filter(None, (_mismatch(leader, run) for leader in leaders)), None)
+    return Standing(run, "mismatch", reason or "it agrees with runs that mismatch each other")
+
+
+def _mismatch(baseline: StoredRun, candidate: StoredRun) -> str | None:
+    found = same_work(baseline, candidate)
+    return found.reason if found.same_work == "mismatch" else None
+
+
+def _speed(run: StoredRun) -> float:
+    return run.result.summary.tokens_per_second_per_device or 0.0
