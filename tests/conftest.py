@@ -49,6 +49,8 @@ class Bench:
         self.results = folder / "bench-results"
         self.env = os.environ | {"BENCH_CACHE": str(cache), "HF_HUB_OFFLINE": "1", "NO_COLOR": "1"}
         self.env |= {"BENCH_RESULTS": str(self.results), "CUDA_VISIBLE_DEVICES": ""}
+        # Tests share the cores, where threads that spin while they wait cost fifty times the work.
+        self.env["OMP_WAIT_POLICY"] = "PASSIVE"
 
     def __call__(self, *arguments, code=0, env=None, timeout=900):
         """Run to the end, and check the exit code unless `code` is None."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.table import Table
+from rich.text import Text
 
 from bench_specs import Result
 from bench_specs.intervals import format_intervals, merge_intervals
@@ -15,14 +15,10 @@ Rows = Iterator[tuple[str, str]]
 
 
 def print_summary(run: StoredRun, console: Console) -> None:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_column(overflow="fold")
     result = run.result
     for rows in (_setting(result), _speed(result.summary), _training(result)):
-        for row in rows:
-            grid.add_row(*row)
-    console.print(grid, soft_wrap=False)
+        for name, value in rows:
+            console.print(Text.assemble((f"{name:<13}", "bold"), value))
     if result.pipeline:
         console.print()
         _print_load(result.pipeline, console)
