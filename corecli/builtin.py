@@ -1,6 +1,8 @@
 """The core's own hook implementations. They are loaded like any other plugin's."""
 
-from bench_specs import Device, Launcher, UpcomingStep, hookimpl
+from typing import Any
+
+from bench_specs import Collector, Device, Job, Launcher, UpcomingStep, hookimpl
 from corecli.devices import Cpu, Cuda
 from corecli.launch.local import LocalLauncher
 
@@ -17,6 +19,13 @@ def bench_devices() -> list[Device]:
 @hookimpl
 def bench_launchers() -> list[Launcher]:
     return [LocalLauncher()]
+
+
+@hookimpl
+def bench_collectors(job: Job[Any]) -> list[Collector]:
+    from corecli.metrics.collectors import collectors_for
+
+    return collectors_for(job)
 
 
 @hookimpl(tryfirst=True)

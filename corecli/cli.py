@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from bench_specs import BenchError
-from corecli.commands import data, model, plugins, run, show
+from corecli.commands import compare, data, export, model, plugins, run, show
 from corecli.commands import list as list_command
 from corecli.output import stderr
 
@@ -19,8 +19,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.run)
+app.command("compare")(compare.compare)
 app.command("list")(list_command.list_runs)
 app.command("show")(show.show)
+app.command("export")(export.export)
 app.command("model")(model.model)
 app.add_typer(data.app, name="data")
 app.add_typer(plugins.app, name="plugins")

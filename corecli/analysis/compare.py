@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from bench_specs import Result, Step
 from corecli.analysis.differences import (
@@ -28,8 +28,6 @@ NO_INTERVAL = f"An interval needs {MIN_STEPS} measured steps or two repeats of e
 class Comparison(SameWork):
     """One candidate. Ratios are candidate over baseline; a mismatched or broken run has none."""
 
-    run_id: str
-    status: str
     speed_ratio: float | None = None
     """Of tokens per second per device; above 1 is faster."""
     total_speed_ratio: float | None = None
@@ -70,8 +68,6 @@ def compare(
     first, second = baseline.result, candidate.result
     found = Comparison(
         **dict(same_work(baseline, candidate, tolerance)),
-        run_id=second.run_id,
-        status=second.status,
         precision_difference=precision_difference(first, second),
         hardware_difference=hardware_difference(first, second),
         setting_differences=setting_differences(first, second),
@@ -82,6 +78,13 @@ def compare(
         _speed(found, baseline, candidate)
         _memory(found, first, second)
     return found
+
+
+def headline(result: Result) -> dict[str, Any]:
+    """What `--json` says of each run itself."""
+    figures = {"tokens_per_second", "tokens_per_second_per_device", "peak_memory_bytes", "mfu"}
+    names = {"run_id": result.run_id, "framework": result.framework.name, "status": result.status}
+    return names | result.summary.model_dump(include=figures, exclude_none=True)
 
 
 def format_ratio(found: Comparison) -> str:
@@ -127,6 +130,8 @@ def _warnings(baseline: Result, candidate: Result) -> Iterator[str]:
             yield f"The status of {result.run_id} is {result.status}{cause}."
         elif not result.summary.tokens_per_second:
             yield f"{result.run_id} has no measured step, and so no speed."
+    if baseline.run_id == candidate.run_id:
+        yield f"{baseline.run_id} is compared with itself."
     if baseline.timing_basis != candidate.timing_basis:
         yield (
             f"The steps were timed differently (timing_basis {candidate.timing_basis} against "

@@ -1,0 +1,121 @@
+"""The regression gate. It passes only on evidence: what cannot be shown is `undecided`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from bench_specs import InputError, Result
+from corecli.analysis.compare import BROKEN, NO_INTERVAL, Comparison
+from corecli.analysis.differences import hardware
+
+Findings = Iterator[tuple[Literal["fail", "undecided"], str]]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Limits are fractions of the baseline."""
+
+    max_slowdown: float | None = None
+    max_memory_growth: float | None = None
+    any_work: bool = False
+    any_hardware: bool = False
+
+    def judge(self, found: Comparison, baseline: Result, candidate: Result) -> None:
+        """Fill `found.gate` and its reasons, those that fail it first."""
+        findings = [*_statuses(baseline, candidate), *self._work(found)]
+        if not any(outcome == "fail" for outcome, _ in findings):
+            findings += self._hardware(found, baseline, candidate)
+            findings += self._speed(found)
+            findings += self._memory(found, baseline, candidate)
+        findings.sort(key=lambda finding: finding[0] != "fail")
+        found.gate = findings[0][0] if findings else "pass"
+        found.gate_reasons = list(dict.fromkeys(reason for _, reason in findings)) or None
+
+    def _work(self, found: Comparison) -> Findings:
+        if found.same_work == "mismatch":
+            yield "fail", f"The work mismatches: {found.reason}."
+        elif found.same_work != "verified" and not self.any_work:
+            remedy = "Run the baseline's workload again, or waive this with --any-work."
+            if found.same_work == "unverified":
+                remedy = "Remedy that, or waive it with --any-work."
+            yield "undecided", f"The work is {found.same_work}: {found.reason}. {remedy}"
+
+    def _hardware(self, found: Comparison, baseline: Result, candidate: Result) -> Findings:
+        if self.any_hardware:
+            return
+        remedy = "Measure both on the same hardware, or waive this with --any-hardware."
+        if found.hardware_difference:
+            yield "undecided", f"The hardware differs: {found.hardware_difference}. {remedy}"
+        for result in (baseline, candidate):
+            if hardware(result) is None:
+                yield "undecided", f"The hardware of {result.run_id} is not known. {remedy}"
+
+    def _speed(self, found: Comparison) -> Findings:
+        if self.max_slowdown is None:
+            return
+        if found.speed_ratio is None:
+            yield "undecided", "A run has no speed; raise --steps above --warmup-steps."
+        elif found.speed_ratio_interval is None:
+            yield "undecided", f"{NO_INTERVAL} Raise --steps or --repeat."
+        else:
+            (low, high), floor = found.speed_ratio_interval, 1 - self.max_slowdown
+            shown = f"The speed ratio is {low:.3f} to {high:.3f}"
+            limit = f"the {floor:.3f} that --max-slowdown {_percent(self.max_slowdown)} allows"
+            if high < floor:
+                yield "fail", f"{shown}, below {limit}."
+            elif low < floor:
+                yield (
+                    "undecided",
+                    f"{shown}, on both sides of {limit}; raise --repeat to narrow it.",
+                )
+
+    def _memory(self, found: Comparison, baseline: Result, candidate: Result) -> Findings:
+        if self.max_memory_growth is None:
+            return
+        if found.memory_ratio is None:
+            ours, theirs = (r.summary.memory_source or "absent" for r in (baseline, candidate))
+            cause = f"Peak memory cannot be compared ({theirs} against {ours})"
+            yield "undecided", f"{cause}; run both to the end on the same kind of device."
+        elif found.memory_ratio > 1 + self.max_memory_growth:
+            limit = f"--max-memory-growth {_percent(self.max_memory_growth)}"
+            yield "fail", f"Peak memory grew by {found.memory_ratio - 1:.2%}, more than {limit}."
+
+
+def make_gate(
+    max_slowdown: str | None, max_memory_growth: str | None, any_work: bool, any_hardware: bool
+) -> Gate | None:
+    """The gate that the flags ask for, if any."""
+    if max_slowdown is None and max_memory_growth is None:
+        if any_work or any_hardware:
+            raise InputError(
+                f"--any-{'work' if any_work else 'hardware'} waives a condition of the gate; "
+                "add --max-slowdown or --max-memory-growth."
+            )
+        return None
+    slowdown = _fraction("--max-slowdown", max_slowdown)
+    if slowdown is not None and slowdown >= 1:
+        raise InputError(f"--max-slowdown {max_slowdown} could never fail; use less than 100%.")
+    growth = _fraction("--max-memory-growth", max_memory_growth)
+    return Gate(slowdown, growth, any_work, any_hardware)
+
+
+def _fraction(flag: str, text: str | None) -> float | None:
+    """The sign is required, since a bare 0.5 could mean a half or half a percent."""
+    if text is None:
+        return None
+    if not re.fullmatch(r"(\d{1,9}(\.\d*)?|\.\d+) ?%|0", text.strip(), re.ASCII):
+        raise InputError(f"{flag} takes a percentage of 0 or more, such as 5%, not {text!r}.")
+    return float(text.strip().rstrip("%")) / 100
+
+
+def _percent(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
+
+
+def _statuses(*results: Result) -> Findings:
+    for result in results:
+        if result.status in BROKEN:
+            yield "fail", f"{result.run_id} {result.status}."
+        elif result.status != "ok":
+            yield "undecided", f"{result.run_id} is {result.status}; the gate needs a whole run."
