@@ -8,12 +8,20 @@ from torch.nn import functional
 from bench_specs.rope import rope_frequencies
 
 
+def multiply(x, weight, bias=None):
+    """A linear layer that sums in fp32 and rounds once, as a bf16 kernel does.
+
+    torch's own bf16 kernel is 20 times slower on a CPU that has no bf16 instructions.
+    """
+    dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else x.dtype
+    with torch.autocast("cpu", enabled=False):
+        operands = (each.to(dtype).float() for each in (x, weight, bias) if each is not None)
+        return functional.linear(*operands).to(dtype)
+
+
 class Model:
-    def __init__(self, weights, options):
-        self.spec, self.options = weights.model, options
-        self.tensors = {
-            name: torch.from_numpy(weights.tensor(name)).requires_grad_() for name in weights.shapes
-        }
+    def __init__(self, spec, tensors, options):
+        self.spec, self.tensors, self.options = spec, tensors, options
 
     def logits(self, tokens):
         gpt2 = self.spec.family == "gpt2"
@@ -24,7 +32,7 @@ class Model:
         for layer in range(self.spec.layers - (self.options.bug == "layer_dropped")):
             x = self.gpt2_layer(x, layer) if gpt2 else self.llama_layer(x, layer)
         x = self.norm(x, "transformer.ln_f" if gpt2 else "model.norm")
-        return functional.linear(x, self.tensors.get("lm_head.weight", table))
+        return multiply(x, self.tensors.get("lm_head.weight", table))
 
     def gpt2_layer(self, x, layer):
         at = f"transformer.h.{layer}"
@@ -47,7 +55,7 @@ class Model:
 
     def linear(self, x, name):
         weight, bias = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")
-        return functional.linear(x, weight.T if self.spec.family == "gpt2" else weight, bias)
+        return multiply(x, weight.T if self.spec.family == "gpt2" else weight, bias)
 
     def norm(self, x, name):
         weight, eps = self.tensors[f"{name}.weight"], self.spec.norm_eps
@@ -74,5 +82,5 @@ class Model:
             scores = q @ k.mT / math.sqrt(self.spec.head_dim)
             if causal:
                 scores = scores + torch.full(scores.shape[-2:], -math.inf).triu(1)
-            mixed = scores.softmax(-1) @ v
+            mixed = scores.softmax(-1).to(v.dtype) @ v
         return mixed.transpose(1, 2).flatten(2)

@@ -34,6 +34,8 @@ class PlantedOptions(FrameworkOptions):
     """torch's attention kernel, or a softmax written out."""
     adam: Literal["fused", "plain"] = "fused"
     """torch's AdamW kernel, or its loop over tensors."""
+    bf16: Literal["whole", "autocast"] = "whole"
+    """Compute everything in bf16, as Megatron and FSDP do, or only the matrix products."""
 
 
 class Planted(Framework[PlantedOptions]):

@@ -17,8 +17,10 @@ def norm(tensors):
 class PlantedTrainer:
     def __init__(self, workload, options, weights):
         self.workload, self.options = workload, options
-        self.model = Model(weights, options)
-        self.tensors = list(self.model.tensors.values())
+        self.named = {
+            name: torch.from_numpy(weights.tensor(name)).requires_grad_() for name in weights.shapes
+        }
+        self.tensors = list(self.named.values())
         self.state = [
             (torch.zeros_like(tensor), torch.zeros_like(tensor), torch.zeros(()))
             for tensor in self.tensors
@@ -40,8 +42,7 @@ class PlantedTrainer:
         (old_batches, old_lr), self.previous = self.previous or (batches, lr), (batches, lr)
         total = 0.0
         for inputs, labels in old_batches if bug == "data_shifted" else batches:
-            with torch.autocast("cpu", torch.bfloat16, enabled=self.workload.precision == "bf16"):
-                logits = self.model.logits(inputs).flatten(0, 1)
+            logits = self.logits(inputs).flatten(0, 1)
             loss = functional.cross_entropy(logits.float(), labels.flatten(), reduction="sum")
             loss = loss / loss_tokens
             (loss * (len(batches) if bug == "unaveraged_gradients" else 1)).backward()
@@ -53,6 +54,13 @@ class PlantedTrainer:
                 gradient.mul_(clip / (grad_norm + 1e-6))
         self.update(old_lr if bug == "rate_shifted" else lr)
         return StepOutput(total, grad_norm)
+
+    def logits(self, inputs):
+        tensors, bf16 = self.named, self.workload.precision == "bf16"
+        if bf16 and self.options.bf16 == "whole":
+            tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+        with torch.autocast("cpu", enabled=bf16 and self.options.bf16 == "autocast"):
+            return Model(self.workload.model, tensors, self.options).logits(inputs)
 
     @torch.no_grad()
     def update(self, lr):
