@@ -1,5 +1,6 @@
 """The `bench` command, and the one place where errors become messages and exit codes."""
 
+import io
 import itertools
 import os
 import sys
@@ -57,6 +58,8 @@ def _fill_bare_resume(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack what we print.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:]
     try:
         app(_fill_bare_resume(arguments) if arguments[:1] == ["run"] else arguments, "bench")
