@@ -1,6 +1,6 @@
 """What `bench model` prints."""
 
-from rich.table import Table
+from collections.abc import Iterator
 
 from bench_specs import ModelSpec
 from bench_specs.base import Document
@@ -42,7 +42,7 @@ def count_model(model: ModelSpec, seq_len: int, convention: counts.Convention) -
     )
 
 
-def figures_table(figures: ModelFigures) -> Table:
+def figure_lines(figures: ModelFigures) -> Iterator[str]:
     model = figures.model
     with_mtp = ", MTP included" if model.mtp_layers else ""
     basis = f"{figures.flops_convention}, seq_len {figures.seq_len:,}{with_mtp}"
@@ -58,13 +58,7 @@ def figures_table(figures: ModelFigures) -> Table:
         "of which attention": f"{figures.attention_flops_per_token:,.0f} ({share:.1%})",
         "cannot be trained": "; ".join(figures.untrainable),
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, value in rows.items():
-        if value:
-            table.add_row(label, str(value))
-    return table
+    return (f"{label:20}{value}" for label, value in rows.items() if value)
 
 
 def _shape(model: ModelSpec) -> str:

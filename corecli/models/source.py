@@ -1,6 +1,7 @@
 """What a model's name stands for: a preset, a `config.json`, a model folder or a Hub id."""
 
 import difflib
+import os
 import re
 import tomllib
 from importlib.resources import files
@@ -14,6 +15,11 @@ from corecli.models.hub import cached_file, hub_file
 CONFIG = "config.json"
 
 
+def local_path(name: str) -> Path:
+    """With `~` expanded. pathlib would raise where the word after it is no user's name."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def presets() -> dict[str, dict[str, Any]]:
     return tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))
 
@@ -22,7 +28,7 @@ def model_fields(name: str) -> dict[str, Any]:
     """The ModelSpec fields that the source states, so that an override re-derives the rest."""
     if (preset := presets().get(name)) is not None:
         return {"name": name} | {key: preset[key] for key in preset if key != "repository"}
-    path = Path(name).expanduser()
+    path = local_path(name)
     config = path if path.is_file() else model_file(name, CONFIG)
     if config is None:
         raise InputError(f"model {name} has no {CONFIG}.")
@@ -43,7 +49,7 @@ def _home(name: str) -> Path | str | None:
     if name in known:
         repository: str | None = known[name].get("repository")
         return repository
-    path = Path(name).expanduser()
+    path = local_path(name)
     if name and path.is_dir():
         return path
     if path.is_file():

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+)
 
 from bench_specs import UnsupportedError
 
@@ -23,6 +31,13 @@ class Config(BaseModel):
     is_causal: bool = True
     quantization_config: dict[str, Any] | None = None
     auto_map: dict[str, Any] | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is True and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key is no switch")
+        return value
 
     def fields(self) -> dict[str, Any]:
         """ModelSpec's fields; None where the config leaves one to be derived."""
