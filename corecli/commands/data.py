@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bench_specs import InputError, Workload
+from bench_specs import InputError, Step, Workload
 from bench_specs.intervals import Intervals, parse_intervals
 from bench_specs.workload import SYNTHETIC
 from corecli.commands.flags import DEFAULT_RESULTS, JsonFlag, ResultsFlag, workload_flags
 from corecli.output import print_json, stdout, warn
 
 if TYPE_CHECKING:
+    from corecli.data.source import DataSource
     from corecli.data.tokenizer import Tokenizer
 
 app = typer.Typer(help="Look at the training data.", no_args_is_help=True)
@@ -46,33 +47,34 @@ def show(
     from corecli.data import replay
     from corecli.data.dataset import open_dataset
     from corecli.data.prepare import load_data
-    from corecli.data.viewing import step_lines, view_step
+    from corecli.data.viewing import each_step, step_lines, view_step
     from corecli.results.store import Store
 
     chosen = _parse_steps(steps)
+    records: dict[int, Step] = {}
     if run is None:
         workload = _requested_workload(request)
-        chosen = chosen or workload.skip or ((1, 1),)
+        numbers = each_step(chosen or workload.skip or ((1, 1),))
         source = load_data(workload)
     else:
         if extra := sorted(request.keys() - {"tokenizer"}):
             raise InputError(f"--run shows that run's own workload; leave out {', '.join(extra)}.")
         stored = Store(results).find(run)
         workload = replay.fed_workload(stored)
-        chosen = chosen or replay.skipped_steps(stored)
-        source = replay.replay_data(stored, workload, chosen)
+        records = replay.chosen_records(stored, chosen)
+        numbers = iter(records)
+        source = replay.replay_data(stored, workload, records.values())
         if request and source.tokenizer:
             raise InputError(f"that run has a tokenizer, {source.tokenizer}; leave yours out.")
         workload = workload.model_copy(update=request)
     for warning in source.warnings:
         warn(warning)
 
-    tokenizer = None if ids else _decoder(workload)
+    tokenizer = None if ids else _decoder(workload, source)
     dataset = open_dataset(source)
     views = (
-        view_step(dataset, step, workload.global_batch, tokenizer)
-        for first, last in chosen
-        for step in range(first, last + 1)
+        view_step(dataset, step, workload.global_batch, tokenizer, records.get(step))
+        for step in numbers
     )
     if as_json:
         name = tokenizer.name if tokenizer else source.tokenizer
@@ -104,13 +106,15 @@ def _requested_workload(request: dict[str, Any]) -> Workload:
     return workload
 
 
-def _decoder(workload: Workload) -> Tokenizer | None:
-    """Synthetic tokens stand for no text, so they stay ids unless a tokenizer is asked for."""
-    from corecli.data.tokenizer import find_tokenizer
+def _decoder(workload: Workload, source: DataSource) -> Tokenizer | None:
+    """None where nothing says what text the ids stand for."""
+    from corecli.data.tokenizer import BYTES, find_tokenizer
 
     if workload.data == SYNTHETIC and not workload.tokenizer:
         return None
     try:
-        return find_tokenizer(workload)
+        tokenizer = find_tokenizer(workload)
     except InputError as error:
         raise InputError(f"{error} --ids needs no tokenizer.") from None
+    guessed = tokenizer.name == BYTES and not (workload.tokenizer or source.tokenizer)
+    return None if guessed else tokenizer

@@ -66,12 +66,17 @@ def _documents(file: Path, advance: Advance) -> Iterator[Document]:
 
 
 def _parse(line: str, place: str) -> Document:
+    if line.lstrip().startswith("["):
+        raise InputError(
+            f"{place} starts a JSON array; write one object a line, as `jq -c '.[]'` does."
+        )
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
         fault = str(error)
         if isinstance(error, json.JSONDecodeError):
-            fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            near = line[max(error.pos - 10, 0) : error.pos + 20]
+            fault = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near!r}"
         raise InputError(f"{place} is not JSON ({fault}); write one whole object a line.") from None
     if not isinstance(fields, dict):
         raise InputError(f"{place} is not a JSON object; write one object a line.")
@@ -104,8 +109,12 @@ def _integers(fields: dict[str, Any], key: str, place: str, default: list[int]) 
     values = fields.get(key)
     if values is None:
         return default
-    if not isinstance(values, list) or set(map(type, values)) - {int}:
-        raise InputError(f"{place}: {key} must be a list of integers.")
+    rule = f"{place}: {key} must be a list of integers"
+    if not isinstance(values, list):
+        raise InputError(f"{rule}, not {json.dumps(values)[:40]}.")
+    if set(map(type, values)) - {int}:
+        other = next(value for value in values if type(value) is not int)
+        raise InputError(f"{rule}, and holds {json.dumps(other)[:40]}.")
     return values
 
 

@@ -12,6 +12,7 @@ from corecli.data.identity import identify
 from corecli.data.source import DataSource, Padded, StoredArray, Synthetic
 from corecli.data.token_files import find_token_file, open_token_file
 from corecli.data.tokenizer import BYTES, ByteTokenizer, find_tokenizer
+from corecli.models.source import local_path
 
 
 def prepare_data(workload: Workload, held_out: bool = False) -> DataSource:
@@ -103,7 +104,7 @@ def _holds_text(name: str | None) -> bool:
 def _path(name: str) -> Path:
     if not name:
         raise InputError("the path of the data is empty; give a file, a folder or synthetic.")
-    return Path(name).expanduser().absolute()
+    return local_path(name).absolute()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import tokenizers
 
 from bench_specs.errors import InputError
 from bench_specs.workload import Workload
-from corecli.models.source import model_file
+from corecli.models.source import local_path, model_file
 
 BYTES = "bytes"
 
@@ -99,7 +99,7 @@ class FileTokenizer:
 def find_tokenizer(workload: Workload) -> Tokenizer:
     """The one asked for, else the model's, else bytes."""
     name = workload.tokenizer or workload.model.name
-    local = Path(name).expanduser().absolute()
+    local = local_path(name).absolute()
     if name == BYTES:
         return ByteTokenizer()
     if workload.tokenizer and local.is_file():
@@ -112,7 +112,11 @@ def find_tokenizer(workload: Workload) -> Tokenizer:
             "or a Hub id such as openai-community/gpt2."
         )
     else:
-        path = model_file(name, _FILE)
+        try:
+            path = model_file(name, _FILE)
+        except InputError as error:
+            hint = "" if workload.tokenizer else f" Or choose another, such as --tokenizer {BYTES}."
+            raise InputError(f"cannot get the tokenizer: {error}{hint}") from None
     if path:
         return FileTokenizer(str(path.absolute()) if local.exists() else name, path)
     if workload.tokenizer:

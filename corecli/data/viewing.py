@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from bench_specs.base import Document
+from bench_specs.intervals import Intervals
+from bench_specs.result import Step
 from bench_specs.trainer import NO_LOSS
 from corecli.data.dataset import Dataset
 from corecli.data.tokenizer import Tokenizer
@@ -27,10 +29,19 @@ class StepView(Document):
     batch_digest: str
     tokens: int
     loss_tokens: int
+    loss: float | None = None
+    """As a stored run recorded it."""
+    skip_reason: str | None = None
     samples: list[SampleView]
 
 
-def view_step(dataset: Dataset, step: int, size: int, tokenizer: Tokenizer | None) -> StepView:
+def each_step(intervals: Intervals) -> Iterator[int]:
+    return (step for first, last in intervals for step in range(first, last + 1))
+
+
+def view_step(
+    dataset: Dataset, step: int, size: int, tokenizer: Tokenizer | None, record: Step | None
+) -> StepView:
     """`size` is the global batch. Without a tokenizer there is no text."""
     batch = dataset.read((step - 1) * size, size)
     samples = []
@@ -51,6 +62,8 @@ def view_step(dataset: Dataset, step: int, size: int, tokenizer: Tokenizer | Non
         batch_digest=batch.digest,
         tokens=batch.tokens,
         loss_tokens=batch.loss_tokens,
+        loss=record.loss if record else None,
+        skip_reason=record.skip_reason if record else None,
         samples=samples,
     )
 
@@ -60,7 +73,12 @@ def step_lines(view: StepView, tokenizer: Tokenizer | None) -> Iterator[str]:
     heading = f"step {view.step}: {view.tokens} tokens"
     if any(NO_LOSS in (sample.labels or ()) for sample in view.samples):
         heading += f", {view.loss_tokens} with loss (none on {MASK_OPEN}these{MASK_CLOSE})"
-    yield f"{heading}, digest {view.batch_digest}"
+    heading += f", digest {view.batch_digest}"
+    if view.loss is not None:
+        heading += f", loss {view.loss:.4f}"
+    if view.skip_reason:
+        heading += f", skipped: {_harmless(view.skip_reason)}"
+    yield heading
     for sample in view.samples:
         wrapped = f" (again {sample.index})" if sample.index != sample.sample else ""
         yield f"  sample {sample.sample}{wrapped}: {_harmless(_marked(sample, tokenizer))}"

@@ -1,11 +1,13 @@
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from bench_specs import Step
-from corecli.analysis.spikes import find_spikes
+from bench_specs import Result, Step
+from corecli.analysis.spikes import Spike, find_spikes, rollback_command
+from corecli.results.store import StoredRun
 
 FLAT = [3.0, 3.02, 2.99, 3.01, 3.0, 2.98]
 
@@ -61,3 +63,37 @@ def test_the_spike_of_bloom(samples):
     lines = re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", log)
     (spike,) = find_spikes([Step(step=step, loss=loss) for step, loss in lines])
     assert (spike.first_step, spike.peak_loss) == (31219, 5.098124)
+
+
+def stored(folder, checkpoints=(), **fields):
+    for step in checkpoints:
+        (folder / "checkpoints" / f"step-{step}").mkdir(parents=True)
+    result = {"run_id": folder.name, "created": 0, "status": "ok", "framework": {"name": "any"}}
+    return StoredRun(folder, Result(**result | {"workload": {}, "work_id": "w1-0"} | fields))
+
+
+@pytest.mark.parametrize(
+    ("folder", "fields", "expected"),
+    [
+        ("bench-results", {"checkpoints": [5, 10, 15]}, "--resume r --from-step 5 --skip 10-12,20"),
+        ("bench-results", {"checkpoints": [10]}, "bench-results/r/workload.json --skip 10-12,20"),
+        (
+            "my runs",
+            {"checkpoints": [9], "workload": {"skip": [[2, 3], [13, 14]]}},
+            "--resume r --from-step 9 --skip 2-3,10-14,20 --results 'my runs'",
+        ),
+    ],
+)
+def test_the_rollback_starts_before_the_first_spike_and_keeps_earlier_skips(
+    tmp_path, monkeypatch, folder, fields, expected
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BENCH_RESULTS", raising=False)
+    spikes = [Spike(first_step=a, last_step=b, peak_loss=9) for a, b in [(10, 12), (20, 20)]]
+    run = stored(Path(folder, "r"), **fields)
+    assert rollback_command(run, spikes) == f"bench run {expected}"
+
+
+def test_a_run_that_bench_did_not_feed_has_no_rollback(tmp_path):
+    spike = Spike(first_step=7, last_step=7, peak_loss=9)
+    assert rollback_command(stored(tmp_path, work_id=None), [spike]) is None

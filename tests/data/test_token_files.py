@@ -1,3 +1,5 @@
+import contextlib
+import random
 import struct
 from pathlib import Path
 
@@ -93,6 +95,22 @@ def test_every_format_gives_the_same_tokens_and_identity(prepare, stream, write)
 def test_refusals(prepare, write, message):
     with pytest.raises(InputError, match=message):
         prepare(write())
+
+
+@pytest.mark.filterwarnings("ignore")  # NumPy's, about the headers of its old versions.
+@pytest.mark.parametrize(
+    ("write", "file", "header"),
+    [(npy, "t.npy", 70), (llmc, "t.bin", 12), (indexed, "t.v1.idx", 82)],
+)
+def test_a_damaged_header_is_refused_or_harmless(stream, write, file, header):
+    name, pick = write(), random.Random(0)
+    whole = Path(file).read_bytes()
+    for place in range(header):
+        changed = whole[:place] + bytes([pick.randrange(256)]) + whole[place + 1 :]
+        for content in (whole[:place], changed):
+            Path(file).write_bytes(content)
+            with contextlib.suppress(InputError):
+                assert stream(name) == TOKENS
 
 
 def test_a_large_file_is_checked_where_it_is_read(prepare):

@@ -91,12 +91,11 @@ def test_refusals(prepare, name, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_a_long_text_matches_transformers(stream, hub_model, name):
-    transformers = pytest.importorskip("transformers")
-    reference = transformers.AutoTokenizer.from_pretrained(hub_model(name))
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_a_long_text_gives_the_ids_of_one_call_to_a_real_tokenizer(stream, hub_model, name):
+    reference = Tokenizer.from_file(str(hub_model(name) / "tokenizer.json"))
     sources = sorted(Path(random.__file__).parent.glob("a*.py"))
     text = prose(0, 20_000) + "".join(path.read_text() for path in sources)
     Path("long.txt").write_text(text)
-    expected = reference.encode(text, add_special_tokens=False)
+    expected = reference.encode(text, add_special_tokens=False).ids
     assert stream("long.txt", vocab=50_257, tokenizer=name) == expected
