@@ -1,0 +1,77 @@
+"""What the plugin declares of Paddle. Imports it only in the probe and the workers."""
+
+from importlib import import_module
+from shutil import which
+from typing import Any
+
+from bench_paddle.checks import refusals
+from bench_paddle.environment import variables
+from bench_paddle.options import PaddleJob, PaddleOptions, choose
+from bench_specs import (
+    MODES,
+    Framework,
+    FrameworkInfo,
+    Package,
+    Rank,
+    Runtime,
+    Support,
+    Trainer,
+    TrainerContext,
+    UnsupportedError,
+)
+
+_OWN_MODES = ("sharded", "sharded_gradients", "sharded_parameters", "sequence_parallel", "overlap")
+_NO_OFFLOAD = "the plugin does not drive fleet's offload"
+_NO_COMPILE = "the plugin runs Paddle's dynamic graph, without paddle.jit.to_static"
+
+
+class Paddle(Framework[PaddleOptions]):
+    name = "paddle"
+    options = PaddleOptions
+    requires = (Package("paddle", ("paddlepaddle", "paddlepaddle-gpu"), "3.3"),)
+    extra = "gpu" if which("nvidia-smi") else "cpu"
+    modes = {
+        **dict.fromkeys((*MODES, *_OWN_MODES), Support()),
+        "bf16": Support(no_cpu="Paddle has no bf16 kernels for a CPU; use --precision fp32"),
+        "fused_kernels": Support(no_cpu="Paddle's fused kernels are written for CUDA"),
+        "cpu_offload": Support(no_cpu=_NO_OFFLOAD, no_gpu=_NO_OFFLOAD),
+        "compile": Support(no_cpu=_NO_COMPILE, no_gpu=_NO_COMPILE),
+    }
+
+    def uses(self, job: PaddleJob) -> set[str]:
+        choices = choose(job)
+        asked = {
+            "sharded": choices.sharding_stage >= 1,
+            "sharded_gradients": choices.sharding_stage >= 2,
+            "sharded_parameters": choices.sharding_stage == 3,
+            "sequence_parallel": job.options.sequence_parallel,
+            "overlap": job.options.overlap,
+            "fused_kernels": choices.fused_kernels,
+        }
+        return {mode for mode, on in asked.items() if on}
+
+    def check(self, job: PaddleJob) -> None:
+        if reason := next(refusals(job), None):
+            raise UnsupportedError(reason)
+
+    def environment(self, job: PaddleJob, rank: Rank) -> dict[str, str]:
+        return variables(job, rank)
+
+    def probe(self) -> FrameworkInfo:
+        paddle = import_module("paddle")
+        return FrameworkInfo(version=paddle.__version__, commit=paddle.version.commit)
+
+    def runtime(self, kind: str) -> Runtime:
+        from bench_paddle.runtime import PaddleRuntime
+
+        return PaddleRuntime(kind)
+
+    def trainer(self, context: TrainerContext[PaddleOptions]) -> Trainer[Any]:
+        notes: list[str] = []
+        if context.job.device.kind == "cpu" and context.rank.world_size > 1:
+            from bench_paddle import cpu
+
+            cpu.install(context, notes)
+        from bench_paddle.trainer import PaddleTrainer
+
+        return PaddleTrainer(context, notes)

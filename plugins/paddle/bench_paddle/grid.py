@@ -1,0 +1,91 @@
+"""A rank's place among fleet's process groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import fleet
+
+from bench_paddle.options import PaddleJob, PaddleOptions, choose
+from bench_paddle.ports import meeting
+from bench_specs import TrainerContext
+
+
+@dataclass(frozen=True)
+class Grid:
+    groups: Any = None
+    """fleet's HybridCommunicateGroup. A single rank has none, and uses nothing of fleet's."""
+    data_rank: int = 0
+    pipeline_rank: int = 0
+    tensor_rank: int = 0
+
+    @classmethod
+    def join(cls, context: TrainerContext[PaddleOptions]) -> Self:
+        if context.rank.world_size == 1:
+            return cls()
+        with meeting(context.rank):
+            fleet.init(is_collective=True, strategy=_strategy(context.job), log_level="WARNING")
+        groups = fleet.get_hybrid_communicate_group()
+        return cls(
+            groups,
+            # The replicas lie along one of these two axes, and the other has size 1.
+            data_rank=groups.get_data_parallel_rank() + groups.get_sharding_parallel_rank(),
+            pipeline_rank=groups.get_stage_id(),
+            tensor_rank=groups.get_model_parallel_rank(),
+        )
+
+    def total(self, terms: Sequence[Tensor]) -> Tensor:
+        """The sum of all ranks' scalars, on every rank."""
+        return self.add_up(local_sum(terms))
+
+    def add_up(self, value: Tensor) -> Tensor:
+        if self.groups:
+            dist.all_reduce(value)
+        return value
+
+    def barrier(self) -> None:
+        if self.groups:
+            dist.barrier()
+
+    def leave(self) -> None:
+        if self.groups:
+            dist.destroy_process_group()
+
+
+def local_sum(terms: Sequence[Tensor]) -> Tensor:
+    # Not every accelerator's collectives take float64.
+    dtype = "float64" if paddle.get_device().startswith("cpu") else "float32"
+    if not terms:
+        return paddle.zeros([1], dtype)
+    return paddle.stack(list(terms)).astype(dtype).sum().reshape([1])
+
+
+def _strategy(job: PaddleJob) -> Any:
+    workload, options = job.workload, job.options
+    sharded, cpu = choose(job).sharding_stage > 0, job.device.kind == "cpu"
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {
+        "dp_degree": 1 if sharded else workload.dp,
+        "sharding_degree": workload.dp if sharded else 1,
+        "mp_degree": workload.tp,
+        "pp_degree": workload.pp,
+    }
+    strategy.pipeline_configs = {
+        "accumulate_steps": workload.micro_batches,
+        "micro_batch_size": workload.micro_batch,
+        # Each tp rank sends a part of what all hold alike, which gloo cannot do.
+        "enable_partial_send_recv": not (cpu or options.sequence_parallel),
+    }
+    configs = strategy.hybrid_configs
+    configs["mp_configs"].need_broadcast_data = False  # Every rank reads its own batches.
+    configs["sharding_configs"].use_reduce_avg = job.device.kind == "cuda"
+    if workload.pp > 1:
+        pipeline = configs["pp_configs"]
+        pipeline.use_batch_p2p_comm = not cpu
+        pipeline.release_gradients = not options.overlap
+        pipeline.dp_comm_overlap = options.overlap and not sharded
+        pipeline.sharding_comm_overlap = options.overlap and sharded
+    return strategy

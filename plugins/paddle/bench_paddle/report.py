@@ -1,0 +1,75 @@
+"""What a rank really built and holds, read off Paddle's objects."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from bench_paddle.grid import Grid
+from bench_paddle.kit import Kit
+from bench_paddle.layers import Block
+from bench_paddle.optimizer import Optimizer
+from bench_specs import Built
+
+_DTYPES = {paddle.float32: "fp32", paddle.bfloat16: "bf16"}
+
+
+def describe(optimizer: Optimizer, kit: Kit, grid: Grid, notes: list[str]) -> Built:
+    sharding, weights = optimizer.sharding, list(optimizer.weights().values())
+    dtypes = {
+        "compute": _dtypes(weights),
+        "master_weights": _dtypes(optimizer.masters().values() or weights),
+        "optimizer_state": _dtypes(optimizer.state().values()),
+        # fleet reduces a parameter's `main_grad`, always fp32, where it has one.
+        "gradient_reduction": (
+            "fp32" if hasattr(sharding.parameters[0], "main_grad") else _dtypes(weights)
+        ),
+    }
+    blocks = [layer for layer in sharding.model.sublayers() if isinstance(layer, Block)]
+    return Built(
+        world_size=len(paddle.distributed.get_group().ranks) if grid.groups else 1,
+        data_rank=grid.data_rank,
+        pipeline_rank=grid.pipeline_rank,
+        tensor_rank=grid.tensor_rank,
+        layers=[block.index for block in blocks],
+        parameters=sum(math.prod(weight.shape) for weight in weights),
+        dtypes={role: names for role, names in dtypes.items() if names},
+        settings=_settings(optimizer, kit),
+        notes=notes,
+    )
+
+
+def held_bytes(optimizer: Optimizer) -> dict[str, float]:
+    return {
+        "parameter_bytes": _bytes([*optimizer.weights().values(), *optimizer.masters().values()]),
+        "optimizer_state_bytes": _bytes(optimizer.state().values()),
+    }
+
+
+def _settings(optimizer: Optimizer, kit: Kit) -> dict[str, Any]:
+    wrappers, link = [], optimizer.sharding.optimizer
+    while link is not optimizer.inner:
+        wrappers.append(type(link).__name__)
+        link = vars(link).get("_inner_opt") or link._optim
+    settings = {
+        "model": type(optimizer.sharding.model).__name__,
+        "optimizer": " > ".join([*wrappers, type(link).__name__]),
+        "attention": "scaled_dot_product_attention" + ("" if kit.fused else ", unfused"),
+        "fused_kernels": kit.fused,
+        "padded_vocab": kit.vocab_rows * kit.tp,
+        **paddle.get_flags("FLAGS_use_stride_kernel"),
+    }
+    if mkl := os.environ.get("MKL_DEBUG_CPU_TYPE"):
+        settings["MKL_DEBUG_CPU_TYPE"] = mkl
+    return settings
+
+
+def _dtypes(tensors: Iterable[Tensor]) -> str:
+    return "+".join(sorted({_DTYPES.get(tensor.dtype, str(tensor.dtype)) for tensor in tensors}))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,129 @@
+"""fleet's wrappers round a model and its optimizer, and what each leaves a rank holding."""
+
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed import sharding as group_sharding
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+
+from bench_paddle.grid import Grid
+from bench_paddle.options import PaddleJob, choose
+from bench_paddle.weights import Array
+
+SLICE = "slice@"
+"""What stage 3 puts before the name of a parameter, for a rank's part of it."""
+
+
+class Replicated:
+    """Every replica holds and updates every parameter."""
+
+    def __init__(self, model: Any, optimizer: Any, job: PaddleJob, grid: Grid) -> None:
+        self.parameters: list[Tensor] = model.parameters()
+        self._job, self._grid = job, grid
+        self.model, self.optimizer = self._wrap(model, optimizer)
+
+    def _wrap(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        if not self._grid.groups or self._reduces_by_hand:
+            return model, optimizer
+        return fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+
+    @property
+    def _reduces_by_hand(self) -> bool:
+        """DataParallel would reduce bf16 gradients, and not their fp32 sums."""
+        workload = self._job.workload
+        return workload.precision == "bf16" and workload.devices == workload.dp > 1
+
+    def step(self) -> None:
+        if self._reduces_by_hand:
+            fused_allreduce_gradients(self.parameters, self._grid.groups)
+        self.optimizer.step()
+        self.optimizer.clear_grad(set_to_zero=False)
+
+    def held(self, parameter: Tensor) -> Tensor:
+        """What this rank keeps of the parameter between steps."""
+        return parameter
+
+    def cut(self, parameter: Tensor, value: Array) -> Array:
+        """The part of a whole value that `held` keeps."""
+        return value
+
+    def updates(self, parameter: Tensor) -> bool:
+        return True
+
+    def answers_for(self, parameter: Tensor) -> bool:
+        """Whether this is the one replica that adds what it holds of the parameter to a norm."""
+        return self._grid.data_rank == 0
+
+
+class ShardedState(Replicated):
+    """Stage 1: each parameter has one owner, which updates it and sends it to the others."""
+
+    _reduces_by_hand = False
+
+    def updates(self, parameter: Tensor) -> bool:
+        return bool(self.optimizer._param2rank[parameter.name] == self._grid.data_rank)
+
+    def answers_for(self, parameter: Tensor) -> bool:
+        return self.updates(parameter)
+
+
+class ShardedGradients(ShardedState):
+    """Stage 2: only the owner keeps a parameter's gradient."""
+
+    def _wrap(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        model, optimizer = self._group_sharded(model, optimizer, "os_g")
+        model._set_reduce_overlap(self._job.options.overlap)
+        return model, optimizer
+
+    def _group_sharded(
+        self, model: Any, optimizer: Any, level: str, **more: int
+    ) -> tuple[Any, Any]:
+        group = self._grid.groups.get_sharding_parallel_group()
+        model, optimizer, _ = group_sharding.group_sharded_parallel(
+            model, optimizer, level, group=group, **more
+        )
+        return model, optimizer
+
+    def step(self) -> None:
+        self.optimizer.step()
+        self.optimizer.clear_grad()
+
+
+class ShardedParameters(ShardedGradients):
+    """Stage 3: a rank keeps a flat slice of each matrix. Vectors stay whole."""
+
+    def _wrap(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        # fleet's default would leave whole every matrix of up to a million elements.
+        longest = max(weight.shape[0] for weight in self.parameters if weight.ndim == 1)
+        return self._group_sharded(model, optimizer, "p_g_os", segment_size=longest)
+
+    def held(self, parameter: Tensor) -> Tensor:
+        if not _sliced(parameter):
+            return parameter
+        # fleet drops the name each time that it gathers and releases the parameter.
+        parameter.fw_storage.name = SLICE + parameter.name
+        return parameter.fw_storage
+
+    def cut(self, parameter: Tensor, value: Array) -> Array:
+        if not _sliced(parameter):
+            return value
+        start, end = self.model._param2buffer[parameter.name][self._grid.data_rank]
+        own = value.reshape(-1)[start:end]
+        return np.pad(own, (0, end - start - len(own)))
+
+    def updates(self, parameter: Tensor) -> bool:
+        return True
+
+    def answers_for(self, parameter: Tensor) -> bool:
+        return _sliced(parameter) or self._grid.data_rank == 0
+
+
+def _sliced(parameter: Tensor) -> bool:
+    return hasattr(parameter, "fw_storage")
+
+
+def distribute(model: Any, optimizer: Any, job: PaddleJob, grid: Grid) -> Replicated:
+    stages = (Replicated, ShardedState, ShardedGradients, ShardedParameters)
+    return stages[choose(job).sharding_stage](model, optimizer, job, grid)

@@ -1,0 +1,111 @@
+"""One rank of Paddle: its layers and optimizer, under fleet's parallelism."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
+
+from bench_paddle import checkpoint, report
+from bench_paddle.grid import Grid
+from bench_paddle.kit import Kit
+from bench_paddle.model import Loss, build_model
+from bench_paddle.optimizer import Optimizer
+from bench_paddle.options import PaddleOptions, choose
+from bench_paddle.runtime import allocator_metrics
+from bench_specs import Batch, Built, StepOutput, TrainerContext
+
+Placed = tuple[Tensor, Tensor]
+
+
+class PaddleTrainer:
+    def __init__(self, context: TrainerContext[PaddleOptions], notes: list[str]) -> None:
+        job = context.job
+        self._workload, self._timer, self._notes = job.workload, context.timer, notes
+        self._stage, self._pipelined = choose(job).sharding_stage, job.workload.pp > 1
+        self._grid = grid = Grid.join(context)
+        self._kit = kit = Kit(job, context.weights, grid.tensor_rank)
+        self._loss = Loss(job.workload.tp)
+        layers = build_model(job, kit, grid, self._loss)
+        self._optimizer = Optimizer(layers, job, kit, grid, self._updating)
+        self._sharding = self._optimizer.sharding
+        self._model = self._sharding.model
+        if job.options.sequence_parallel:
+            sequence.register_sequence_parallel_allreduce_hooks(
+                layers, job.workload.micro_batches, fuse_sequence_parallel_allreduce=False
+            )
+        if self._pipelined:
+            self._time_phases()
+
+    def describe(self) -> Built:
+        return report.describe(self._optimizer, self._kit, self._grid, self._notes)
+
+    def metrics(self) -> dict[str, float]:
+        return report.held_bytes(self._optimizer) | allocator_metrics()
+
+    def place(self, batch: Batch) -> Placed:
+        return paddle.to_tensor(batch.inputs), paddle.to_tensor(batch.labels.reshape(-1, 1))
+
+    def train_step(self, batches: Sequence[Placed], lr: float, loss_tokens: int) -> StepOutput:
+        self._optimizer.inner.set_lr(lr)
+        # fleet averages gradients over the replicas, and its pipelines over micro-batches too.
+        self._loss.scale = self._workload.dp / loss_tokens
+        if self._pipelined:
+            self._loss.scale *= len(batches)
+            self._model.train_batch(_columns(batches), self._sharding.optimizer)
+        else:
+            for number, (inputs, labels) in enumerate(batches, 1):
+                hold = number < len(batches) and isinstance(self._model, paddle.DataParallel)
+                with self._model.no_sync() if hold else nullcontext():
+                    self._loss(self._model(inputs), labels).backward()
+            self._sharding.step()
+        return StepOutput(self._take_loss() / loss_tokens, self._optimizer.clip.norm.item())
+
+    def evaluate(self, batches: Sequence[Placed], loss_tokens: int) -> float:
+        with paddle.no_grad():
+            if self._pipelined:
+                self._model.eval_batch(_columns(batches), compute_loss=True)
+            else:
+                for inputs, labels in batches:
+                    self._loss(self._model(inputs), labels)
+        return self._take_loss() / loss_tokens
+
+    def param_norm(self) -> float:
+        return self._optimizer.param_norm()
+
+    def save(self, folder: Path) -> None:
+        checkpoint.save(self._optimizer, self._grid, self._stage, folder)
+
+    def load(self, folder: Path) -> None:
+        checkpoint.load(self._optimizer, self._grid, self._stage, folder)
+
+    def barrier(self) -> None:
+        self._grid.barrier()
+
+    def close(self) -> None:
+        self._grid.leave()
+
+    def _take_loss(self) -> float:
+        """The sum over all replicas, on every rank. A replica's tp ranks hold the same losses."""
+        sums, self._loss.sums = self._loss.sums, []
+        return float(self._grid.total(sums if self._grid.tensor_rank == 0 else []).item())
+
+    def _updating(self) -> AbstractContextManager[None]:
+        return self._timer.phase("optimizer") if self._pipelined else nullcontext()
+
+    def _time_phases(self) -> None:
+        """These calls of fleet's compute; its sends, receives and reductions lie between them."""
+        for phase, owner, name in (
+            ("forward", self._model, "_forward_step"),
+            ("backward", self._model, "_backward_step"),
+            ("optimizer", self._optimizer.inner, "_create_optimization_pass"),
+            ("optimizer", self._sharding.optimizer, "clear_grad"),
+        ):
+            setattr(owner, name, self._timer.timed(phase, getattr(owner, name)))
+
+
+def _columns(batches: Sequence[Placed]) -> list[list[Tensor]]:
+    """All inputs, then all labels, as fleet's pipelines take them."""
+    return [list(column) for column in zip(*batches, strict=True)]
