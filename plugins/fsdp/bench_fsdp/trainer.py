@@ -49,6 +49,8 @@ class FsdpTrainer:
             "optimizer_state": master,
             "gradient_reduction": part.reduce_dtype,
         }
+        if self._job.workload.optimizer.name == "sgd":
+            del dtypes["optimizer_state"]
         settings = part.settings() | {
             "attention": "scaled_dot_product_attention",
             "fused_optimizer": bool(optimizer.defaults["fused"]),
@@ -57,7 +59,7 @@ class FsdpTrainer:
             settings["autocast"] = True
         if self._pipeline:
             settings["schedule"] = type(self._pipeline.schedule).__name__
-        notes = []
+        notes = list(part.notes)
         if grid.device.type == "cpu":
             notes.append("On a CPU the gradient norm is an exact sum, in place of torch's own.")
             if self._job.options.cpu_offload:

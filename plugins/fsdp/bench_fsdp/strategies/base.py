@@ -22,6 +22,7 @@ class Part:
         self.model, self.job, self.weights, self.grid = model, context.job, context.weights, grid
         self.compute_dtype = DTYPES[self.job.workload.precision]
         self.reduce_dtype = DTYPES[self.job.options.reduce_dtype]
+        self.notes: list[str] = []
         self.module = self.wrap()
         """What to call: the model, or the wrapper round it."""
         # Taken now: while FSDP has a unit gathered, the model shows stand-ins.

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
+from bench_fsdp import cpu
 from bench_fsdp.loading import materialize
 from bench_fsdp.options import (
     reshards_after_backward,
@@ -41,9 +42,19 @@ class Fsdp2Part(Part):
                 mp_policy=precision,
                 offload_policy=offload,
             )
+        if device.type == "cpu" and self.grid.size("shard") > 1:
+            self._communicate_in_place()
         self._prefetch([cast(FSDPModule, m) for m in model.modules() if m in units])
         materialize(model, self.weights, torch.device("cpu") if options.cpu_offload else device)
         return model
+
+    def _communicate_in_place(self) -> None:
+        if not hasattr(FSDPModule, "set_custom_all_gather"):  # torch is too old to be told.
+            return
+        for unit in self._units():
+            unit.set_custom_all_gather(cast(Any, cpu.AllGather()))
+            unit.set_custom_reduce_scatter(cast(Any, cpu.ReduceScatter()))
+        self.notes.append(cpu.NOTE)
 
     def _prefetch(self, units: list[FSDPModule]) -> None:
         ahead, behind = self.job.options.forward_prefetch, self.job.options.backward_prefetch
