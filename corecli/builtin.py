@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from bench_specs import Collector, Device, Job, Launcher, UpcomingStep, hookimpl
+from bench_specs import (
+    Collector,
+    Device,
+    Job,
+    Launcher,
+    LayoutCosts,
+    UpcomingStep,
+    Workload,
+    hookimpl,
+)
 from corecli.devices import Cpu, Cuda
 from corecli.launch.local import LocalLauncher
 
@@ -26,6 +35,13 @@ def bench_collectors(job: Job[Any]) -> list[Collector]:
     from corecli.metrics.collectors import collectors_for
 
     return collectors_for(job)
+
+
+@hookimpl(trylast=True)
+def bench_layout_costs(cost: str, workload: Workload) -> LayoutCosts | None:
+    from corecli.planning.sources import built_in_costs
+
+    return built_in_costs(cost, workload)
 
 
 @hookimpl(tryfirst=True)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bench_specs import BenchError
-from corecli.commands import compare, data, export, model, plugins, run, show
+from corecli.commands import compare, data, export, layout, model, plugins, run, show
 from corecli.commands import list as list_command
 from corecli.output import stderr
 
@@ -26,6 +26,7 @@ app.command("show")(show.show)
 app.command("export")(export.export)
 app.command("model")(model.model)
 app.add_typer(data.app, name="data")
+app.add_typer(layout.app, name="layout")
 app.add_typer(plugins.app, name="plugins")
 
 

@@ -31,7 +31,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "Execution": {
         "frameworks": list[str], "micro_batch": int, "dp": int, "tp": int, "pp": int,
         "vpp": int, "cp": int, "ep": int, "layout": str, "precision": str, "device": str,
-        "recompute": str, "threads": int, "launcher": str,
+        "layout_cost": str, "recompute": str, "threads": int, "launcher": str,
     },
     "Checkpoints and evaluation": {
         "checkpoint_every": int, "resume": str, "from_step": int,

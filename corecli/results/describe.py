@@ -1,6 +1,7 @@
 """One run, for a person to read."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -22,6 +23,8 @@ def print_summary(run: StoredRun, console: Console) -> None:
     if result.pipeline:
         console.print()
         _print_load(result.pipeline, console)
+    if result.prediction:
+        console.print(_against_prediction(result, result.prediction))
     console.print(f"\nStored in {run.path}")
 
 
@@ -88,6 +91,20 @@ def _training(result: Result) -> Rows:
         yield "checkpoints", "after steps " + ", ".join(map(str, result.checkpoints))
     if origin := result.resumed_from:
         yield "resumed", f"from {origin.run_id} after step {origin.step}"
+
+
+def _against_prediction(result: Result, plan: dict[str, Any]) -> str:
+    parts = [f"efficiency {plan['efficiency']:.1%}"]
+    if result.pipeline:
+        parts[0] += f" (measured {result.pipeline.efficiency:.1%})"
+    if plan["unit"] == "seconds":
+        parts.append(f"a step of {plan['step_time'] * 1e3:,.1f} ms")
+        if times := result.summary.step_seconds:
+            error = plan["step_time"] / times.mean - 1
+            parts[-1] += f" (measured mean {times.mean * 1e3:,.1f} ms; error {error:+.1%})"
+    if "speedup" in plan:
+        parts.append(f"{plan['speedup']:.2f} times the even split's speed")
+    return f"Predicted from {plan['cost']}: {', '.join(parts)}."
 
 
 def _print_load(load: PipelineLoad, console: Console) -> None:

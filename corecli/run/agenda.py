@@ -76,7 +76,7 @@ def _fresh(request: Request, sweep_id: str, dry_run: bool) -> Agenda:
         shown = {key: value for key, value in values.items() if key not in _FRAMEWORK_KEYS}
         for name in names:
             try:
-                plan = make_plan(resolve(keys, name))
+                plan = make_plan(resolve(keys, name), dry_run)
                 if not dry_run:
                     check_host_memory(plan.workload)
             except InputError as error:

@@ -1,6 +1,6 @@
 """A plan: one framework's run, checked and ready to start."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class Plan:
         return " ".join([self.framework.name, *(f"{key}={value}" for key, value in swept.items())])
 
 
-def make_plan(workload: Workload) -> Plan:
+def make_plan(workload: Workload, dry_run: bool = False) -> Plan:
     """Check a one-framework workload, cheapest checks first, and settle all that is `auto`."""
     plugins = get_plugins()
     framework = plugins.framework(workload.frameworks[0])
@@ -74,11 +74,14 @@ def make_plan(workload: Workload) -> Plan:
     workload = workload.model_copy(
         update=settled | {"tokenizer": data.tokenizer or workload.tokenizer}
     )
-    prediction = None
+    prediction, asked = None, workload
+    unplanned = dry_run and workload.layout == "auto" and workload.layout_cost == "profile"
     if workload.layout == "auto":
         from corecli.planning.auto import plan_for_run
 
-        layout, prediction = plan_for_run(workload)
+        # A profile is itself a run, so a dry run checks the plan by FLOPs in its place.
+        by_flops = workload.model_copy(update={"layout_cost": None})
+        layout, prediction = plan_for_run(by_flops if unplanned else workload)
         workload = workload.model_copy(update={"layout": layout})
     job, device = make_job(workload), answer.devices[workload.device]
     checks.check_framework(framework, job)
@@ -90,6 +93,10 @@ def make_plan(workload: Workload) -> Plan:
         f"{framework.name} could not look for {name} devices: {cause}"
         for name, cause in answer.device_errors.items()
     ]
+    warnings += (prediction or {}).get("warnings", [])
+    if unplanned:
+        job, prediction = replace(job, workload=asked), None
+        warnings.append("layout auto is settled by a profile, which a dry run does not start.")
     measure = workload.peak_tflops == "measure"
     return Plan(
         job=job,

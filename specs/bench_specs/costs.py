@@ -1,6 +1,7 @@
 """What the pipeline planner weighs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class LayoutCosts:
     head: PartCost
     mtp_layers: tuple[PartCost, ...] = ()
     transfer: float = 0.0
-    """Passing one micro-batch's activations or gradients between two ranks."""
+    """A rank's time to receive one micro-batch's activations or gradients."""
     overhead: float = 0.0
     """What a step costs besides, whatever the layout."""
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """For measured costs, the workload's keys at the time, so that reuse can be checked."""

@@ -23,7 +23,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 SYNTHETIC = "synthetic"
 
 PER_FRAMEWORK_KEYS = (
-    *("micro_batch", "dp", "tp", "pp", "vpp", "cp", "ep", "layout"),
+    *("micro_batch", "dp", "tp", "pp", "vpp", "cp", "ep", "layout", "layout_cost"),
     *("precision", "device", "recompute", "threads", "warmup_steps"),
 )
 """Keys that leave the work as it is, so that `plugins.<framework>.<key>` may override them."""
@@ -111,6 +111,8 @@ class Workload(Spec):
     """Expert-parallel ranks; above 1 only for planning."""
     layout: str | None = None
     """The parts on each stage (`7,5` or `Et*7|t*5L`), or `auto`. Default: even."""
+    layout_cost: str | None = None
+    """What layout `auto` weighs: `flops`, `params`, `profile` or a file. Default: `flops`."""
     precision: Precision = "fp32"
     """`fp32` has TF32 off; `bf16` keeps master weights, optimizer state and reduction in fp32."""
     device: str = "auto"
