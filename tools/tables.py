@@ -1,0 +1,85 @@
+"""The docs' reference tables, from the code that they describe."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+
+from pydantic import BaseModel
+
+from bench_specs import MODES, ModelSpec, OptimizerSpec, Support, Workload, hooks
+from corecli.plugins.catalog import field_entries
+from corecli.plugins.install import first_party
+from corecli.plugins.manager import get_plugins
+
+_SHARED_MODES = {
+    "sharded": "optimizer state sharded over dp",
+    "sharded_gradients": "gradients sharded too",
+    "sharded_parameters": "weights sharded too",
+    "sequence_parallel": "sequence parallel",
+    "overlap": "overlap options",
+    "cpu_offload": "CPU offload",
+    "compile": "compilation",
+}
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    cells = ([cell.replace("|", "\\|") for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> str:
+    return _table(
+        ("Key", "Type", "Default", "Meaning"),
+        (
+            (f"`{entry.key}`", entry.type, entry.default_text, entry.meaning)
+            for entry in field_entries(model, prefix)
+            if entry.meaning
+        ),
+    )
+
+
+def _modes() -> str:
+    frameworks = [get_plugins().framework(name) for name in first_party()]
+    labels = MODES | _SHARED_MODES
+    for framework in frameworks:
+        labels |= {m: m.replace("_", " ") for m in framework.modes if m not in labels}
+    rows = (
+        (label, *(_where(framework.modes.get(mode)) for framework in frameworks))
+        for mode, label in labels.items()
+    )
+    return _table(("Mode", *(framework.name for framework in frameworks)), rows)
+
+
+def _where(support: Support | None) -> str:
+    if support is None or (support.no_cpu and support.no_gpu):
+        return "no"
+    return "GPU" if support.no_cpu else "CPU" if support.no_gpu else "CPU, GPU"
+
+
+def _hooks() -> str:
+    return _table(
+        ("Hook", "What it gives, and when it fires"),
+        (
+            (f"`{name}({', '.join(inspect.signature(hook).parameters)})`", _one_line(hook.__doc__))
+            for name, hook in vars(hooks).items()
+            if name.startswith("bench_")
+        ),
+    )
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _options(name: str) -> Callable[[], str]:
+    return lambda: _keys(get_plugins().framework(name).options, f"{name}.")
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "workload keys": lambda: _keys(Workload),
+    "optimizer keys": lambda: _keys(OptimizerSpec, "optimizer."),
+    "model keys": lambda: _keys(ModelSpec, "model."),
+    "modes": _modes,
+    "hooks": _hooks,
+    **{f"{name} options": _options(name) for name in first_party()},
+}
