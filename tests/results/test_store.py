@@ -1,0 +1,59 @@
+"""`bench list` and `bench show`, and the ways to name a run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def stored(bench_in, plugin_path, tmp_path_factory):
+    bench = bench_in(tmp_path_factory.mktemp("store"))
+    bench.use(plugin_path("bigram", "tests.support.bigram"))
+    flags = ("--seq-len", 16, "--steps", 5)
+    first = bench.run("-f", "bigram", *flags, "--tag", "main", "--tag", "[red]x")
+    return bench, first, bench.run("-f", "twin", *flags)
+
+
+def test_list_prints_each_result(stored):
+    bench, first, second = stored
+    assert bench("list", "--json").documents == [first, second]
+    table = bench("list", "--tag", "main").stdout
+    assert first["run_id"] in table
+    assert "[red]x" in table
+    assert second["run_id"] not in table
+
+
+def test_ways_to_name_a_run(stored):
+    bench, first, second = stored
+    assert bench("show", "latest", "--json").json == second
+    for name in ("latest:main", first["run_id"][:-3], first["path"]):
+        assert bench("show", name, "--json").json == first
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("2", "fits 2 runs"), ("nothing", "no run 'nothing'"), ("latest:x", "no result tagged x")],
+)
+def test_a_name_must_fit_one_run(stored, name, message):
+    assert message in stored[0]("show", name, code=2).stderr
+
+
+def test_a_stored_workload_does_the_same_work_again(stored, toy):
+    first = stored[1]
+    again = toy.run(Path(first["path"]) / "workload.json")
+    assert (again["work_id"], again["workload"]) == (first["work_id"], first["workload"])
+
+
+def test_an_unreadable_result_is_named_and_hides_no_other(stored, bench):
+    _, first, second = stored
+    shutil.copytree(second["path"], bench.results / second["run_id"])
+    newer = json.dumps(first | {"schema_version": 2})
+    for name, text in {"cut": json.dumps(first)[:100], "newer": newer}.items():
+        (bench.results / name).mkdir()
+        (bench.results / name / "result.json").write_text(text)
+    outcome = bench("list", "--json")
+    assert outcome.json["run_id"] == second["run_id"]
+    assert "cut/result.json cannot be read" in outcome.stderr
+    assert "newer/result.json has schema 2" in outcome.stderr
