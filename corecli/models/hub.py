@@ -31,10 +31,12 @@ def hub_file(repository: str, filename: str) -> Path | None:
             f"{repository} is neither a path here nor a repository on the Hugging Face Hub; "
             "check the spelling, or set HF_TOKEN if it is private."
         ) from None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        answer = getattr(error.__cause__, "response", None)
+        cause = "cannot be reached" if answer is None else f"answers {answer.status_code}"
         raise InputError(
-            f"{filename} of {repository} is not in the Hugging Face cache, and the Hub cannot be "
-            f"reached; run `hf download {repository}` when online, or give a local path."
+            f"{filename} of {repository} is not in the Hugging Face cache, and the Hub {cause}; "
+            f"run `hf download {repository} {filename}` once it can be had, or give a local path."
         ) from None
     except errors.EntryNotFoundError:
         return None

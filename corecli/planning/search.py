@@ -95,14 +95,22 @@ def _branch_and_bound(chain: Chain, start: Cuts) -> Found | None:
     def below(cuts: Cuts) -> float:
         return math.inf if chain.excess(cuts)[0] else float(chain.bottlenecks(cuts)[0]) * (1 - TIE)
 
-    best, floor = descend(chain, start, best_of, len(chain.parts)), lower_bound(chain)
+    near, floor = descend(chain, start, best_of, len(chain.parts)), lower_bound(chain)
+    best = near
     sweep = Sweep(chain, below(best), _BOTTLENECK_WORK)
     for batch in sweep if sweep.bound > floor else ():
         best = best_of(batch)
         sweep.bound = below(best)
         if sweep.bound <= floor:
             break
-    return None if chain.excess(best)[0] else Found(best, sweep.complete or sweep.bound <= floor)
+    if chain.excess(best)[0]:
+        return None
+    if sweep.complete or sweep.bound <= floor:
+        return Found(best)
+    # With nothing proved, a sliver off the bottleneck is not worth a longer step.
+    both = np.concatenate([best, near])
+    both = both[chain.excess(both) == 0]
+    return Found(both[[chain.step_times(both).argmin()]], exact=False)
 
 
 def lower_bound(chain: Chain) -> float:

@@ -26,14 +26,14 @@ class Sweep:
         inner = np.diff(chain.cost)[1:-1]
         # The embedding's rank and the head's are known, so they are charged from the start.
         self._cost = running([0, *inner, 0])
+        self._ends = np.zeros(chain.pipeline.pp)
+        self._ends[0] += chain.cost[1]
+        self._ends[-1] += chain.cost[-1] - chain.cost[-2]
         self._lightest = np.minimum.accumulate(np.r_[np.inf, inner, np.inf, np.inf][::-1])[::-1]
 
     def __iter__(self) -> Iterator[Cuts]:
         chain, pipeline = self._chain, self._chain.pipeline
-        loads = np.zeros((1, pipeline.pp))
-        loads[0, 0] += chain.cost[1]
-        loads[0, -1] += chain.cost[-1] - chain.cost[-2]
-        stack: list[tuple[Cuts, Floats]] = [(np.zeros((1, 1), np.int64), loads)]
+        stack: list[tuple[Cuts, Floats]] = [(np.zeros((1, 1), np.int64), self._ends[None])]
         width = pipeline.pp * 2 + pipeline.stages // 4
         while stack and self._budget > 0:
             cuts, loads = stack.pop()
@@ -62,26 +62,30 @@ class Sweep:
         return counts
 
     def _branch(self, stage: int, cuts: Cuts, loads: Floats, counts: Cuts) -> tuple[Cuts, Floats]:
+        pipeline, pp = self._chain.pipeline, self._chain.pipeline.pp
         parents = np.arange(len(counts)).repeat(counts)
         ends = cuts[parents, -1] + 1 + np.arange(len(parents)) - (counts.cumsum() - counts)[parents]
         keep = self._reach.finishes[stage + 1, ends]
         parents, ends = parents[keep], ends[keep]
         loads = loads[parents]
-        loads[:, stage % loads.shape[1]] += self._cost[ends] - self._cost[cuts[parents, -1]]
-        if self._chain.pipeline.vpp > 1 and self.bound < np.inf:
-            keep = self._has_room(stage + 1, ends, loads)
-            parents, ends, loads = parents[keep], ends[keep], loads[keep]
+        loads[:, stage % pp] += self._cost[ends] - self._cost[cuts[parents, -1]]
+        if pipeline.vpp > 1 and self.bound < np.inf:
+            to_come = np.bincount(np.arange(stage + 1, pipeline.stages) % pp, minlength=pp)
+            order = np.flatnonzero(self._has_room(to_come, ends, loads))
+            # Branches whose ranks are nearest their fair share so far are followed first.
+            mean = self._chain.cost[-1] / pp
+            fair = mean - (mean - self._ends) * to_come / pipeline.vpp
+            order = order[np.square(loads[order] - fair).sum(axis=1).argsort(kind="stable")]
+            parents, ends, loads = parents[order], ends[order], loads[order]
         return np.column_stack([cuts[parents], ends]), loads
 
-    def _has_room(self, stage: int, starts: Cuts, loads: Floats) -> NDArray[np.bool_]:
+    def _has_room(self, to_come: Cuts, starts: Cuts, loads: Floats) -> NDArray[np.bool_]:
         """Whether the ranks with stages to come could hold the rest, by cost and by number."""
-        pipeline = self._chain.pipeline
-        to_come = np.bincount(np.arange(stage, pipeline.stages) % pipeline.pp, None, pipeline.pp)
         room = (self.bound * (1 + TIE / 1000) - loads) * (to_come > 0)
         enough: NDArray[np.bool_] = room.sum(axis=1) >= self._cost[-1] - self._cost[starts]
         lightest = self._lightest[starts]
         places = np.floor(room / np.where(lightest > 0, lightest, np.inf)[:, None])
-        to_come[-1] -= to_come[-1] > 0  # The head may be alone.
+        fewest = np.append(to_come[:-1], to_come[-1] - 1)  # The head may be alone.
         left = len(self._chain.parts) - 1 - starts
-        counted = (places >= to_come).all(axis=1) & (places.sum(axis=1) >= left)
+        counted = (places >= fewest).all(axis=1) & (places.sum(axis=1) >= left)
         return enough & (counted | (lightest == 0))

@@ -60,12 +60,14 @@ def test_masked_tokens_are_marked_and_text_cannot_drive_the_terminal(bench):
     ("arguments", "message"),
     [
         (["--steps", "5-3"], "interval 5-3 is reversed"),
+        (["--model", "llama3-8b", "--data", __file__], "such as --tokenizer bytes"),
         (["--run", "latest", "--seq-len", "4"], "leave out seq_len"),
         (["--set", "sweep.seed=[1,2]"], "the sweep over seed may change the samples"),
     ],
 )
 def test_refusals(bench, arguments, message):
-    assert message in bench("data", "show", *arguments, code=2).stderr
+    empty = {"HF_HUB_CACHE": str(bench.folder)}
+    assert message in bench("data", "show", *arguments, code=2, env=empty).stderr
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ BODY = json.dumps(LLAMA).encode()
 ERRORS = {
     "gated": (401, "GatedRepo"),
     "unknown": (404, "RepoNotFound"),
+    "forbidden": (403, None),
     "bare": (404, "EntryNotFound"),
 }
 
@@ -69,6 +70,7 @@ def test_a_config_is_downloaded_once(bench, hub):
     [
         ("owner/gated", {}, "owner/gated is gated"),
         ("owner/unknown", {}, "neither a path here nor a repository"),
+        ("owner/forbidden", {}, "the Hub answers 403"),
         ("owner/bare", {}, "has no config.json"),
         ("owner/small", {"HF_HUB_OFFLINE": "1"}, "the Hub cannot be reached"),
     ],

@@ -1,7 +1,6 @@
 """What the plugin declares of Paddle. Imports it only in the probe and the workers."""
 
 from importlib import import_module
-from shutil import which
 from typing import Any
 
 from bench_paddle.checks import refusals
@@ -29,7 +28,7 @@ class Paddle(Framework[PaddleOptions]):
     name = "paddle"
     options = PaddleOptions
     requires = (Package("paddle", ("paddlepaddle", "paddlepaddle-gpu"), "3.3"),)
-    extra = "gpu" if which("nvidia-smi") else "cpu"
+    extra = "cpu"
     modes = {
         **dict.fromkeys((*MODES, *_OWN_MODES), Support()),
         "bf16": Support(no_cpu="Paddle has no bf16 kernels for a CPU; use --precision fp32"),

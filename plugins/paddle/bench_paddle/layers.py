@@ -62,7 +62,8 @@ class Norm(Part):
         if model.family == "gpt2":
             return functional.layer_norm(x, [model.hidden], self.weight, self.bias, model.norm_eps)
         if self.kit.fused:
-            return fused.fused_rms_norm_ext(x, self.weight, model.norm_eps)[0]
+            normed, _ = fused.fused_rms_norm_ext(x, self.weight, model.norm_eps)
+            return normed
         wide = _cast(x, "float32")
         scale = paddle.rsqrt((wide * wide).mean(-1, keepdim=True) + model.norm_eps)
         return _cast(wide * scale, self.kit.dtype) * self.weight

@@ -42,7 +42,7 @@ class Planted(Framework[PlantedOptions]):
     name = "planted"
     options = PlantedOptions
     requires = (Package("torch", ("torch",), "2.5"),)
-    modes = {"bf16": Support()}
+    modes = {"bf16": Support(), "sgd": Support()}
 
     def probe(self):
         import torch

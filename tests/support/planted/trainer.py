@@ -68,6 +68,10 @@ class PlantedTrainer:
         for tensor, (mean, square, count) in zip(self.tensors, self.state, strict=True):
             if tensor.grad is None:
                 continue
+            if spec.name == "sgd":
+                tensor.sub_(tensor.grad, alpha=lr)
+                tensor.grad = None
+                continue
             decayed = bug != "no_decay" and (tensor.ndim == 2 or bug == "decay_on_norms")
             adamw(
                 *([tensor], [tensor.grad], [mean], [square], [], [count]),
