@@ -13,7 +13,7 @@ from corecli.analysis.processes import by_repeat, wall_spans
 from corecli.analysis.uncertainty import interval, speed_uncertainty
 from corecli.models import counts
 
-CONVENTION = "causal"
+CONVENTION: counts.Convention = "causal"
 
 
 def summarize(result: Result, steps: Sequence[Step], device: Device | None) -> None:

@@ -54,7 +54,6 @@ def run(
     if len(runs) > 1 or agenda.finished:
         from corecli.analysis.ranking import print_ranking
 
-    
         console.print()
         mismatch = print_ranking(runs, console)
     elif runs and not as_json:

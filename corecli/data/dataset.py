@@ -53,7 +53,7 @@ class Dataset(ABC):
             tokens=tokens,
             loss_tokens=int(np.count_nonzero(labels != NO_LOSS)),
             attended_keys=int(lengths @ lengths) / tokens if self.padded and tokens else None,
-            digest=hashlib.sha256(np.array([inputs, labels], "<i4")).hexdigest()[:16],
+            digest=hashlib.sha256(np.array([inputs, labels], "<i4").data).hexdigest()[:16],
         )
 
     @abstractmethod

@@ -34,5 +34,5 @@ def _digest(*arrays: StoredArray) -> str:
         else:
             starts = [(array.length - _BLOCK) * i // (_BLOCKS - 1) for i in range(_BLOCKS)]
         for start in starts:
-            digest.update(array.read(start, min(start + _BLOCK, array.length)).astype("<i4"))
+            digest.update(array.read(start, min(start + _BLOCK, array.length)).astype("<i4").data)
     return digest.hexdigest()[:16]

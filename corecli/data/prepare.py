@@ -27,7 +27,8 @@ def load_data(workload: Workload, held_out: bool = False) -> DataSource:
     name = (workload.eval_data or SYNTHETIC) if held_out else workload.data
     seq_len, vocab = workload.seq_len, workload.model.vocab
     wanted = range((workload.from_step or 0) * workload.global_batch, _samples(workload, held_out))
-    tokenizer, warnings = None, []
+    tokenizer = None
+    warnings: list[str] = []
     content: Synthetic | StoredArray | Padded
     with _readable():
         if name == SYNTHETIC:

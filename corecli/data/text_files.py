@@ -1,6 +1,7 @@
 """Finds text files and decodes them, however they were saved."""
 
 import codecs
+import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -61,7 +62,7 @@ def read_text(path: Path, advance: Advance, by_line: bool = False) -> Iterator[s
     """The text in chunks or lines, with no byte-order mark and every line ending as LF."""
     encoding = _encoding(path)
     line, position = 1, 0
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+    with path.open("rb") as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
         try:
             while text := file.readline() if by_line else file.read(_CHUNK):
                 if not text.isascii() and (found := SURROGATE.search(text)):
@@ -69,10 +70,10 @@ def read_text(path: Path, advance: Advance, by_line: bool = False) -> Iterator[s
                     raise _undecodable(f"{path}: line {line}", encoding)
                 line += text.count("\n")
                 yield text
-                advance(file.buffer.tell() - position)
-                position = file.buffer.tell()
+                advance(raw.tell() - position)
+                position = raw.tell()
         except UnicodeDecodeError as error:
-            byte = file.buffer.tell() - len(error.object) + error.start
+            byte = raw.tell() - len(error.object) + error.start
             raise _undecodable(f"{path}: byte {byte}", encoding) from None
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def trials(workload: Workload) -> list[Workload]:
     """
     many = min(max(2, math.ceil(workload.model.layers / workload.pp)), _MOST_LAYERS)
     warm_up = min(max(1, workload.warmup_steps), 3)
-    keys = workload.model_dump(include=_KEPT) | {
+    keys: dict[str, Any] = workload.model_dump(include=_KEPT) | {
         "pp": 2,
         "warmup_steps": warm_up,
         "steps": min(max(workload.steps, warm_up + 2), _MOST_STEPS),
@@ -98,7 +98,9 @@ def solve(runs: Sequence[Measured], layers: int) -> LayoutCosts:
 def _phases(run: Measured) -> Floats:
     """[stages, 3]: a micro-batch's forward and backward, and the step's optimizer."""
     totals = [(s.forward_seconds, s.backward_seconds, s.optimizer_seconds or 0) for s in run.stages]
-    return np.array(totals) / [run.pipeline.micro_batches, run.pipeline.micro_batches, 1]
+    count = run.pipeline.micro_batches
+    each: Floats = np.array(totals) / [count, count, 1]
+    return each
 
 
 def _communication(runs: Sequence[Measured]) -> tuple[float, float]:

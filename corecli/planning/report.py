@@ -18,7 +18,8 @@ def plan(problem: Problem) -> tuple[PipelineLayout, Report]:
     if placed is None:
         raise shortfall(problem)
     found, layout = placed.found, problem.chain.layout(placed.found.cuts[0])
-    made = report(problem, layout) | {"exact": found.exact, "ties_exact": found.ties_exact}
+    made = report(problem, layout)
+    made.update(exact=found.exact, ties_exact=found.ties_exact)
     notes = []
     if placed.refusal:
         names = " and ".join(problem.syntaxes)

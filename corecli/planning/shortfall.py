@@ -55,7 +55,7 @@ def _remedies(problem: Problem) -> list[str]:
         remedies += [next((flags for flags, changed in options if _fits(changed)), "")]
     if any(remedies):
         return list(filter(None, remedies))
-    taken = []
+    taken: list[str] = []
     for kind in range(len(remedies)):
         options = list(_changes(problem))[kind]
         for flags, changed in options:

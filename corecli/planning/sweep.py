@@ -88,4 +88,5 @@ class Sweep:
         fewest = np.append(to_come[:-1], to_come[-1] - 1)  # The head may be alone.
         left = len(self._chain.parts) - 1 - starts
         counted = (places >= fewest).all(axis=1) & (places.sum(axis=1) >= left)
-        return enough & (counted | (lightest == 0))
+        enough &= counted | (lightest == 0)
+        return enough

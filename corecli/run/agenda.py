@@ -42,9 +42,9 @@ def make_agenda(request: Request, store: Store, dry_run: bool) -> Agenda:
         sweep = _same_sweep(rest, str(reference), store)
     else:
         earlier = store.find(str(reference))
-        sweep = earlier.result.sweep
-        if sweep is None or rest:
+        if earlier.result.sweep is None or rest:
             return Agenda([plan_resume(request, earlier)])
+        sweep = earlier.result.sweep
     agenda = _fresh(sweep.request, sweep.id, dry_run)
     runs = [run for run in store.all() if run.result.sweep and run.result.sweep.id == sweep.id]
     states = [(plan, finished_earlier(plan, runs)) for plan in agenda.plans]

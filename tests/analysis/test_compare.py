@@ -179,6 +179,7 @@ def test_markdown_has_a_row_for_each_run_and_one_bad_run_fails_the_gate(bench):
         f"| {first} (fsdp) | 1,000 | baseline | 1.00 GiB |  |  |",
         rf"| {second} (fsdp layout=Et\*7\|t\*5L) | 1,000 | 1.000 (0.995–1.005) inconclusive "
         "| 1.00 GiB (+0.0%) | verified | pass |",
-        f"| {third} (fsdp) | 800 | 0.80 (0.80–0.80) slower | 2.00 GiB (+100.0%) | verified | fail |",
+        f"| {third} (fsdp) | 800 | 0.80 (0.80–0.80) slower "
+        "| 2.00 GiB (+100.0%) | verified | fail |",
     ]
     assert lines[-1].startswith("- gate: fail: The speed ratio is 0.796 to 0.804")

@@ -26,8 +26,12 @@ def test_csv(bench):
     assert (rows[0]["loss"], rows[0]["run_id"]) == ("5.9", run.result.run_id)
     assert float(rows[0]["perplexity"]) == math.exp(5.9)
     assert {key: value for key, value in rows[1].items() if value and key != "run_id"} == {
-        **{"step": "2", "repeat": "1", "skipped": "true", "framework": "fsdp"},
-        **{"skip_reason": f"'{reason}", "batch_digest": "'1234e567"},
+        "step": "2",
+        "repeat": "1",
+        "skipped": "true",
+        "framework": "fsdp",
+        "skip_reason": f"'{reason}",
+        "batch_digest": "'1234e567",
     }
     assert (rows[2]["loss"], rows[3]["perplexity"]) == ("NaN", "Infinity")
     assert rows[4]["balance"] == "-0.5"

@@ -102,7 +102,8 @@ def test_warm_up_skips_and_gaps():
     )
     # The ratio of the totals; the mean of the steps' rates would be 667.
     assert (found.tokens_per_second, found.samples_per_second) == (500, 4)
-    assert found.wall_tokens_per_second == 250
+    # Step 2 has the second before it. What a skipped step took is in no figure.
+    assert found.wall_tokens_per_second == 400
     assert (found.trained_steps, found.measured_steps, found.skipped_steps) == (3, 2, 2)
     assert (found.consumed_samples, found.trained_tokens) == (40, 3000)
     assert (found.final_perplexity, found.final_eval_loss) == pytest.approx((7, 1.5))

@@ -99,7 +99,7 @@ EFFECTS = {
         "--dp 2 --recompute selective gradient_sync=last "
         "reshard_after_forward=false reshard_after_backward=false",
         calls={GATHER: 7, REDUCE: 7, ATTENTION: 2 * 2 * 4, SILU: 2 * 4},
-        mark=pytest.mark.slow,
+        mark="slow",
     ),
     "prefetch": Effect(
         "--dp 2 forward_prefetch=2 backward_prefetch=0",

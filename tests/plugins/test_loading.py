@@ -57,7 +57,9 @@ def test_broken_plugins_stop_only_their_own_runs(broken):
 def test_options_are_listed_with_defaults_and_meaning(toy):
     options = {o["key"]: o for o in toy("plugins", "options", "bigram", "--json").documents}
     assert options["bigram.delay"] == {
-        **{"key": "bigram.delay", "type": "number", "default": 0},
+        "key": "bigram.delay",
+        "type": "number",
+        "default": 0,
         "meaning": "Seconds added to each step.",
     }
 

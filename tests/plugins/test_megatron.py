@@ -78,7 +78,9 @@ def their_layout():
 
 
 def letters(stage):
-    return "".join({"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}[p.name] for p in stage)
+    return "".join(
+        {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}[p.name] for p in stage
+    )
 
 
 @st.composite
@@ -144,7 +146,7 @@ EFFECTS = {
         "--dp 2 --recompute selective overlap_param_gather=true bucket_size=1",
         {"optimizer": "DistributedOptimizer", "overlap_grad_reduce": True, "gradient_buckets": 27},
         {"gloo:all_gather": 27, ATTENTION: 2 * 2 * 4, SILU: 2 * 4},
-        mark=pytest.mark.slow,
+        mark="slow",
     ),
     "overlap-unsharded": Effect(
         "--dp 2 --recompute full distributed_optimizer=false overlap_grad_reduce=true",

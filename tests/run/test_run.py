@@ -66,7 +66,10 @@ def test_overlapping_skips_use_up_samples_and_leave_the_schedule(toy):
     assert (summary["trained_steps"], summary["skipped_steps"]) == (7, 17)
     assert (summary["consumed_samples"], summary["trained_tokens"]) == (24 * 8, 7 * 128)
     assert result["skipped"][0] == {
-        **{"first_step": 2, "last_step": 7, "first_sample": 8, "last_sample": 55},
+        "first_step": 2,
+        "last_step": 7,
+        "first_sample": 8,
+        "last_sample": 55,
         "reason": "in the skip intervals",
     }
 

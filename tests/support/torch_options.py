@@ -29,11 +29,14 @@ class Effect:
     """How often rank 0 makes these calls in a step; the names are `torch_spy`'s."""
     work: str = LLAMA
     resume: bool = False
-    mark: pytest.MarkDecorator = pytest.mark.full
+    mark: str = "full"
 
 
 def effects(table):
-    return [pytest.param(effect, id=name, marks=effect.mark) for name, effect in table.items()]
+    return [
+        pytest.param(effect, id=name, marks=getattr(pytest.mark, effect.mark))
+        for name, effect in table.items()
+    ]
 
 
 def arguments(framework, flags):

@@ -71,7 +71,9 @@ def _tensor_parallel(job: FsdpJob) -> Iterator[str]:
         if (size := getattr(model, name)) % tp:
             yield f"model.{name} {size} is not a multiple of tp {tp}; use a tp that divides it."
     if options.sequence_parallel and workload.seq_len % tp:
-        yield f"fsdp.sequence_parallel needs seq_len {workload.seq_len} to be a multiple of tp {tp}."
+        yield (
+            f"fsdp.sequence_parallel needs seq_len {workload.seq_len} to be a multiple of tp {tp}."
+        )
 
 
 def _pipeline(job: FsdpJob) -> Iterator[str]:

@@ -50,7 +50,7 @@ def _slice(weights: Weights, part: str, kind: str, layer: int | None, rows: int)
         return torch.from_numpy(weights.part(f"{name}.{kind}", layer))
 
     def own(tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
-        return tensor.chunk(ranks, dim)[rank]
+        return tensor.chunk(ranks, dim)[int(rank)]
 
     if part in ("embedding", "head"):
         real = whole(part)[rank * rows : (rank + 1) * rows]

@@ -34,7 +34,7 @@ NOTE = (
 _IMPATIENT = "gloo's time-out could not be raised in this build: a rank may lag by 30 s at most."
 _PATIENCE_MS = 24 * 60 * 60 * 1000
 
-Gloo = core.ProcessGroupGloo
+Gloo: Any = core.ProcessGroupGloo
 
 
 def install(context: TrainerContext[PaddleOptions], notes: list[str]) -> None:

@@ -16,6 +16,7 @@ from bench_paddle.optimizer import Optimizer
 from bench_paddle.options import PaddleOptions, choose
 from bench_paddle.runtime import allocator_metrics
 from bench_specs import Batch, Built, StepOutput, TrainerContext
+from bench_specs.timer import Phase
 
 Placed = tuple[Tensor, Tensor]
 
@@ -97,12 +98,13 @@ class PaddleTrainer:
 
     def _time_phases(self) -> None:
         """These calls of fleet's compute; its sends, receives and reductions lie between them."""
-        for phase, owner, name in (
+        calls: list[tuple[Phase, object, str]] = [
             ("forward", self._model, "_forward_step"),
             ("backward", self._model, "_backward_step"),
             ("optimizer", self._optimizer.inner, "_create_optimization_pass"),
             ("optimizer", self._sharding.optimizer, "clear_grad"),
-        ):
+        ]
+        for phase, owner, name in calls:
             setattr(owner, name, self._timer.timed(phase, getattr(owner, name)))
 
 
