@@ -15,7 +15,8 @@ from statistics import median
 
 import numpy as np
 
-BENCH = str(Path(sys.executable).with_name("bench"))
+from benchmarks.common import BENCH
+
 SMALL, LARGE = 10**7, 10**10  # bytes
 LATE = 1_000_000
 STEP = 8 * 128  # tokens, at the default batch

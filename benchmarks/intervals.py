@@ -1,6 +1,6 @@
 """Does the 95% interval on a speed ratio cry wolf, and does it find a small slowdown?
 
-    python benchmarks/intervals.py [self] [planted] [simulated]
+    python -m benchmarks.intervals [self] [planted] [simulated]
 
 `self` and `planted` train through the `bench` command: each trial is one `bench run --repeat 5`
 in which fsdp takes turns with itself and with a copy slowed by 3%, then one `bench compare`.
@@ -8,10 +8,7 @@ They need a quiet machine. `simulated` measures coverage on timings whose true r
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,34 +21,13 @@ import numpy as np
 from scipy.signal import lfilter
 
 from bench_specs import Step
+from benchmarks.common import bench, machine, register_plugin
 from corecli.analysis.processes import measured_seconds
 from corecli.analysis.uncertainty import interval, speed_uncertainty
-from corecli.metrics.environment import cpu_model, usable_cores
 from corecli.results.store import read_run
 
-BENCH = Path(sys.executable).with_name("bench")
 PARTS = ("self", "planted", "simulated")
 WORKLOAD = ("--device", "cpu", "--threads", "1", "--global-batch", "4", "--warmup-steps", "4")
-
-
-def bench(folder: Path, *arguments: object) -> list[dict[str, Any]]:
-    paths = [folder, Path(__file__).parent, os.environ.get("PYTHONPATH")]
-    done = subprocess.run(
-        [BENCH, *map(str, arguments), "--json", "--results", folder / "results"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise SystemExit(f"bench {arguments[0]} exited {done.returncode}:\n{done.stderr[-2000:]}")
-    return [json.loads(line) for line in done.stdout.splitlines()]
-
-
-def register_plugin(folder: Path) -> None:
-    info = folder / "bench_intervals-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: bench-intervals\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[bench]\nintervals = intervals_plugin\n")
 
 
 def trial(folder: Path, arms: list[str], options: argparse.Namespace) -> dict[str, Any]:
@@ -70,7 +46,7 @@ def measure(counts: dict[str, int], options: argparse.Namespace) -> None:
     began = time.monotonic()
     plans = [[arm for arm in counts if n < counts[arm]] for n in range(max(counts.values()))]
     with tempfile.TemporaryDirectory() as name:
-        register_plugin(Path(name))
+        register_plugin(Path(name), "intervals", "benchmarks.intervals_plugin")
         pool = ThreadPoolExecutor(options.jobs)
         try:
             trials = list(pool.map(lambda arms: trial(Path(name), arms, options), plans))
@@ -91,7 +67,7 @@ def measure(counts: dict[str, int], options: argparse.Namespace) -> None:
     print(
         f"\n--repeat {options.repeat}, {seconds.shape[2]} measured steps of "
         f"{np.median(seconds) * 1e3:.0f} ms; steps vary by {spread(seconds):.1%} and processes by "
-        f"{spread(seconds.mean(axis=2)):.1%} (medians). {cpu_model()}, {usable_cores()} cores, "
+        f"{spread(seconds.mean(axis=2)):.1%} (medians). {machine()}, "
         f"--jobs {options.jobs}, {(time.monotonic() - began) / 60:.1f} minutes.\n"
     )
 

@@ -77,12 +77,15 @@ MODES = {
     "pp2": {"keys": PP2, "resume": True},
     "pp3": {"keys": {"pp": 3, "layout": "5,4,3"}},
     "bare-ends": {"keys": {"pp": 3, "layout": "E|t*12|L"}},
-    "interleaved": {"keys": {"pp": 2, "vpp": 2}},
+    "interleaved": own("megatron fsdp", {"pp": 2, "vpp": 2}),
+    # fleet interleaves only from pp 3.
+    "interleaved-pp3": {"keys": {"pp": 3, "vpp": 2, "layout": "3,1,2,2,1,3", "micro_batch": 1}}
+    | {"frameworks": ("paddle",)},
     "tp2": {"keys": {"tp": 2}},
     "tp2-pp2": {"keys": PP2 | {"tp": 2}},
     "dp2-pp2-recompute": {"keys": PP2 | DP2 | {"recompute": "full"}},
     "selective": {"keys": {"micro_batch": 8, "recompute": "selective"}},
-    "sequence-parallel": own("megatron fsdp", {"tp": 2}, sequence_parallel=True),
+    "sequence-parallel": own("megatron paddle fsdp", {"tp": 2}, sequence_parallel=True),
     "stage2": own("paddle", DP2, sharding_stage=2),
     "stage3": own("paddle", DP2, sharding_stage=3),
     "flat-parameters": own("fsdp", DP2, strategy="fsdp1"),

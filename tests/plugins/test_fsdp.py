@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from bench_fsdp.plugin import bench_format_skip
-from tests.support.torch_options import (
+from tests.support.options import (
     GPT2,
     LATE_START,
     SGD,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bench_megatron import flags as megatron_flags
 from bench_megatron.plugin import bench_format_layout, bench_format_skip
 from bench_specs import InputError, PipelineLayout, UnsupportedError
-from tests.support.torch_options import (
+from tests.support.options import (
     GPT2,
     LATE_START,
     LLAMA,

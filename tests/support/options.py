@@ -1,4 +1,4 @@
-"""Runs that show an option of a torch-based trainer taking effect, and leaving the work alone."""
+"""Runs that show a trainer's option taking effect, and leaving the work alone."""
 
 import json
 import shlex
@@ -55,7 +55,8 @@ def check_refused(bench, framework, flags, reason):
 
 def check_effect(bench, plugin_path, framework, effect):
     plain = _plain_run(bench, framework, effect.work)
-    bench.use(plugin_path("spy", "tests.support.torch_spy"))
+    if effect.calls:
+        bench.use(plugin_path("spy", "tests.support.torch_spy"))
     flags = f"{COMMON} {effect.work} {effect.flags}" + " --checkpoint-every 3" * effect.resume
     result = bench.run(*arguments(framework, flags))
 

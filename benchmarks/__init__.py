@@ -1,0 +1,1 @@
+"""Speed, memory and noise, measured side by side. Run one with `python -m benchmarks.NAME`."""
