@@ -23,8 +23,9 @@ MIB = 2**20
 
 
 def import_bytes(framework: str) -> int:
-    """The peak that `bench` reports on Linux, for a process that only imports the framework."""
-    code = f"import {MODULES[framework]}; print(open('/proc/self/status').read())"
+    """The peak of a rank that only imported the framework. Like a rank, it is forked afterwards."""
+    report = "print(open('/proc/self/status').read())"
+    code = f"import os, {MODULES[framework]}; os.wait() if os.fork() else {report}"
     status = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
     return int(status.split(b"VmHWM:")[1].split()[0]) * 1024
 

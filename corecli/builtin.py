@@ -14,6 +14,8 @@ from bench_specs import (
 )
 from corecli.devices import Cpu, Cuda
 from corecli.launch.local import LocalLauncher
+from corecli.launch.slurm import SlurmLauncher
+from corecli.launch.torchrun import TorchrunLauncher
 
 BENCH_API = 1
 
@@ -27,7 +29,7 @@ def bench_devices() -> list[Device]:
 
 @hookimpl
 def bench_launchers() -> list[Launcher]:
-    return [LocalLauncher()]
+    return [LocalLauncher(), TorchrunLauncher(), SlurmLauncher()]
 
 
 @hookimpl

@@ -16,6 +16,7 @@ WIDE_INTERVAL = 0.05
 DRIFT = 0.10
 COLD_STEP = 0.25
 OUTLIER_SIGMAS = 5
+STRAGGLING = 0.20
 
 
 def timing_warnings(result: Result, steps: Sequence[Step]) -> list[str]:
@@ -26,7 +27,7 @@ def timing_warnings(result: Result, steps: Sequence[Step]) -> list[str]:
     unsteady = (_cold_start(result, judged) or _drift(judged)) if judged else None
     found = (
         _nothing_measured(result, steps) if not repeats else unsteady or _noise(result, repeats),
-        _oversubscribed(result),
+        _oversubscribed(result) or _straggler(result),
         _mfu(result),
     )
     return [warning for warning in found if warning]
@@ -104,7 +105,8 @@ def _noise(result: Result, repeats: Sequence[Sequence[float]]) -> str | None:
 
 
 def _oversubscribed(result: Result) -> str | None:
-    ranks, threads = result.summary.devices, result.environment.threads
+    ranks = (result.summary.devices or 0) // result.workload.get("nodes", 1)
+    threads = result.environment.threads
     cores = result.environment.cores
     if not (ranks and threads and cores) or ranks * threads <= cores:
         return None
@@ -113,6 +115,32 @@ def _oversubscribed(result: Result) -> str | None:
         f"ranks {ranks} × threads {threads} is more than the {cores} cores, so the speed "
         f"includes waiting for one; to measure speed, use {remedy}."
     )
+
+
+def _straggler(result: Result) -> str | None:
+    """A rank is held against those with the same share of the model."""
+    ranks, times = result.ranks or [], result.summary.step_seconds
+    if not times or (result.summary.measured_steps or 0) < MIN_STEPS:
+        return None
+    for field, verb in (("step_seconds", "takes"), ("busy_seconds", "is busy for")):
+        stages: dict[int, list[tuple[float, int]]] = {}
+        for rank in ranks:
+            if seconds := getattr(rank, field):
+                stages.setdefault(rank.pipeline_rank, []).append((seconds, rank.rank))
+        for *others, (slowest, number) in map(sorted, stages.values()):
+            usual = median(seconds for seconds, _ in others) if others else slowest
+            if slowest - usual > STRAGGLING * times.mean:
+                node = next(rank.node for rank in ranks if rank.rank == number)
+                host = (
+                    f" on {result.nodes[node].hostname}"
+                    if result.nodes and node is not None
+                    else ""
+                )
+                return (
+                    f"Rank {number}{host} is a straggler: it {verb} {slowest * 1e3:,.1f} ms a "
+                    f"step, and its peers {usual * 1e3:,.1f}; look for other work or throttling."
+                )
+    return None
 
 
 def _mfu(result: Result) -> str | None:

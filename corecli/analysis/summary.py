@@ -1,6 +1,7 @@
 """The one function that turns a run's steps into its summary."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -149,6 +150,11 @@ def _memory(summary: Summary, result: Result) -> None:
 
 def _energy(summary: Summary, result: Result) -> None:
     """Mean power is taken over the measured steps and their gaps, and so is the wall rate."""
-    powers = [m for name, m in (result.metrics or {}).items() if name.endswith(".power_watts")]
-    if powers and summary.wall_tokens_per_second:
-        summary.joules_per_token = powers[0].mean / summary.wall_tokens_per_second
+    by_collector: dict[str, list[float]] = {}
+    for name, series in (result.metrics or {}).items():
+        if name.endswith(".power_watts"):
+            by_collector.setdefault(re.sub(r"^node\d+\.", "", name), []).append(series.mean)
+    # The power of some nodes would pass for that of all.
+    whole = [each for each in by_collector.values() if len(each) == result.workload.get("nodes", 1)]
+    if whole and summary.wall_tokens_per_second:
+        summary.joules_per_token = sum(whole[0]) / summary.wall_tokens_per_second

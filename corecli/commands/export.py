@@ -25,7 +25,7 @@ def export(
         raise UnsupportedError(f"cannot export as {file_format!r}; the only --format is csv.")
     run = store.Store(results).find(reference)
     steps = run.steps()
-    stored = (store.RESULT_FILE, store.STEPS_FILE, store.METRICS_FILE, store.WORKLOAD_FILE)
+    stored = (store.RESULT_FILE, store.STEPS_FILE, "metrics.jsonl", store.WORKLOAD_FILE)
     if output.name in stored and output.with_name(store.RESULT_FILE).exists():
         raise InputError(f"{output} is part of a stored result; choose another --output.")
     try:

@@ -51,6 +51,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "recompute": str,
         "threads": int,
         "launcher": str,
+        "nodes": int,
+        "step_timeout": float,
     },
     "Checkpoints and evaluation": {
         "checkpoint_every": int,

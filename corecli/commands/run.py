@@ -20,7 +20,7 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Train, measure and store; with several frameworks, compare them too."""
-    from corecli.results.describe import print_summary
+    from corecli.results.describe import print_summary, stack_lines
     from corecli.results.store import Store, StoredRun
     from corecli.run.agenda import make_agenda
     from corecli.run.dry_run import print_plans
@@ -43,6 +43,8 @@ def run(
                 warn(f"{result.framework.name}: {warning}")
         if result.error:
             stderr.print(f"{result.framework.name} {result.status}: {result.error}", style="red")
+        for line in stack_lines(result):
+            stderr.print(line)
         if as_json:
             print_json(ended.document())
 

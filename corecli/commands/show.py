@@ -10,7 +10,7 @@ def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Print one stored result: its figures, its pipeline's load and its loss spikes."""
-    from corecli.results.describe import print_summary
+    from corecli.results.describe import print_summary, stack_lines
     from corecli.results.spike_report import spike_report
     from corecli.results.store import Store
 
@@ -20,6 +20,8 @@ def show(
         print_json(run.document() | (spikes.to_dict() if spikes else {}))
         return
     print_summary(run, stdout)
+    for line in stack_lines(run.result):
+        stdout.print(line)
     for note in run.result.framework.notes or ():
         stdout.print(f"note: {note}")
     for warning in run.result.warnings:

@@ -1,66 +1,39 @@
-"""The launcher for one machine: each rank is a child process."""
+"""The launcher for one machine."""
 
-import contextlib
 import os
-import signal
-import socket
-import subprocess
+import shlex
 import sys
-from collections.abc import Sequence
+from typing import Any
 
-from bench_specs import Launch, Launcher, Ranks
+from bench_specs import Job, Launch, Launcher, Ranks, UnsupportedError, Workload
+from corecli.launch.processes import LOOPBACK, Processes, exports
 
-_LOOPBACK = "127.0.0.1"
 
-
-class LocalRanks(Ranks):
-    def __init__(self) -> None:
-        self._processes: list[subprocess.Popen[bytes]] = []
-
-    def add(self, launch: Launch, rank: int, port: int) -> None:
-        interface = "lo" if sys.platform == "linux" else "lo0"
-        environment = {"GLOO_SOCKET_IFNAME": interface, **os.environ, **launch.environment}
-        environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(launch.ranks)}
-        environment |= {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port)}
-        with (launch.logs / f"rank{rank}.log").open("ab") as log:
-            # A session of its own keeps Ctrl-C from the rank, and lets `stop` reach its children.
-            process = subprocess.Popen(
-                launch.command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self._processes.append(process)
-
-    @property
-    def pids(self) -> Sequence[int]:
-        return [process.pid for process in self._processes]
-
-    def exit_codes(self) -> Sequence[int | None]:
-        return [process.poll() for process in self._processes]
-
-    def stop(self) -> None:
-        for process in self._processes:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        for process in self._processes:
-            process.wait()
+def on_loopback() -> dict[str, str]:
+    """Keeps the sockets of gloo and NCCL off the network, unless the user says otherwise."""
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    return {n: "lo" if sys.platform == "linux" else "lo0" for n in names if n not in os.environ}
 
 
 class LocalLauncher(Launcher):
     name = "local"
 
+    def is_local(self, workload: Workload) -> bool:
+        return True
+
+    def check(self, job: Job[Any]) -> None:
+        if job.workload.nodes > 1:
+            raise UnsupportedError(
+                f"--nodes {job.workload.nodes} needs --launcher slurm or torchrun."
+            )
+
+    def script(self, launch: Launch) -> str:
+        ranks = str(launch.job.workload.devices)
+        place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": ranks, "BENCH_RANKS": ranks}
+        variables = {**launch.environment, **on_loopback(), **place, "MASTER_ADDR": LOOPBACK}
+        return "\n".join([*exports(variables), f"exec {shlex.join(launch.command)} </dev/null\n"])
+
     def start(self, launch: Launch) -> Ranks:
-        with socket.socket() as free:
-            free.bind((_LOOPBACK, 0))
-            port = free.getsockname()[1]
-        ranks = LocalRanks()
-        try:
-            for rank in range(launch.ranks):
-                ranks.add(launch, rank, port)
-        except BaseException:
-            ranks.stop()
-            raise
+        ranks = Processes(launch)
+        ranks.run(self.script(launch))
         return ranks

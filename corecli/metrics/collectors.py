@@ -8,14 +8,13 @@ from corecli.metrics.host import HostCollector
 
 def collectors_for(job: Job[Any]) -> list[Collector]:
     found: list[Collector] = [HostCollector()]
-    # Another launcher may put the ranks on other cards, or on other machines.
-    kind = job.device.kind if job.workload.launcher == "local" else None
+    kind = job.device.kind
     if kind == "cuda":
         from corecli.metrics.nvml import NvmlCollector
 
-        found.append(NvmlCollector(job.workload.devices))
+        found.append(NvmlCollector(job.workload.ranks_per_node))
     elif kind == "mlu":
         from corecli.metrics.cnmon import CnmonCollector
 
-        found.append(CnmonCollector(job.workload.devices))
+        found.append(CnmonCollector(job.workload.ranks_per_node))
     return found

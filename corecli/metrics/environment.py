@@ -13,9 +13,18 @@ from bench_specs.device import DeviceInfo
 from bench_specs.result import Environment
 
 
+def _wanted() -> dict[str, list[str]]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
+def portable_variables() -> dict[str, str]:
+    """The user's settings that should hold on another node too. Its devices are its own."""
+    names = [n for n in _wanted()["variables"] if not n.endswith("_VISIBLE_DEVICES")]
+    return {name: os.environ[name] for name in (*names, "PYTHONPATH") if name in os.environ}
+
+
 def describe_environment(device: DeviceInfo, threads: int) -> Environment:
-    wanted = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    system = platform.uname()
+    wanted, system = _wanted(), platform.uname()
     return Environment(
         hostname=system.node or None,
         platform=f"{system.system} {system.release} {system.machine}",

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bench_specs.collector import Collector
@@ -18,13 +18,23 @@ PATIENCE = 2.0
 """Seconds that `stop` waits for the collectors."""
 
 
+def metrics_file(folder: Path, node: int = 0) -> Path:
+    """A file a node, as appends from several machines would overwrite each other."""
+    return folder / (f"metrics.node{node}.jsonl" if node else "metrics.jsonl")
+
+
+def metrics_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("metrics*.jsonl"))
+
+
 class Sampler:
     """One start of the ranks. A thread for each collector, so that one that hangs stalls no other.
 
     Lines are appended to `path`: `{"time": Unix seconds, "<collector>.<series>": value, ...}`.
     """
 
-    def __init__(self, collectors: Iterable[Collector], path: Path) -> None:
+    def __init__(self, collectors: Iterable[Collector], path: Path, prefix: str = "") -> None:
+        self._prefix = prefix
         self.warnings: list[str] = []
         self._collectors = list(collectors)
         self._path = path
@@ -32,11 +42,12 @@ class Sampler:
         self._stopping = threading.Event()
         self._writing = threading.Lock()
 
-    def start(self, pids: Sequence[int]) -> None:
+    def start(self, pids: Callable[[], Sequence[int]]) -> None:
+        """`pids` may wait until the ranks have started."""
         for collector in self._collectors:
             name = getattr(collector, "name", type(collector).__name__)
             thread = threading.Thread(
-                target=self._collect, args=(collector, name, list(pids)), name=name, daemon=True
+                target=self._collect, args=(collector, name, pids), name=name, daemon=True
             )
             self._threads.append(thread)
             thread.start()
@@ -52,11 +63,11 @@ class Sampler:
                     f"The {thread.name} collector stopped answering, so its figures end early."
                 )
 
-    def _collect(self, collector: Collector, name: str, pids: Sequence[int]) -> None:
+    def _collect(self, collector: Collector, name: str, pids: Callable[[], Sequence[int]]) -> None:
         try:
-            collector.start(pids)
+            collector.start(list(pids()))
             try:
-                self._poll(collector, name)
+                self._poll(collector, self._prefix + name)
             finally:
                 collector.stop()
         except (Exception, SystemExit) as error:

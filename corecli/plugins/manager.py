@@ -82,6 +82,9 @@ class Plugins:
     def option_types(self) -> dict[str, type[Options]]:
         """What may stand under `plugins.<name>` in a workload."""
         others = {plugin.name: plugin.options for plugin in self.installed if plugin.options}
+        others |= {
+            n: each.options for n, each in self.launchers.items() if each.options.model_fields
+        }
         return others | {name: framework.options for name, framework in self.frameworks.items()}
 
     def collectors(self, job: Job[Any], warnings: list[str]) -> list[Collector]:

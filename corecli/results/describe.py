@@ -23,9 +23,19 @@ def print_summary(run: StoredRun, console: Console) -> None:
     if result.pipeline:
         console.print()
         _print_load(result.pipeline, console)
+    if result.nodes:
+        console.print()
+        _print_ranks(result, console)
     if result.prediction:
         console.print(_against_prediction(result, result.prediction))
     console.print(f"\nStored in {run.path}")
+
+
+def stack_lines(result: Result) -> Iterator[str]:
+    for stall in (result.stalls or ())[:2]:
+        if stall.stack:
+            yield f"Python stack of rank {stall.rank}, innermost last:"
+            yield from (f"  {frame}" for frame in stall.stack)
 
 
 def parallelism(workload: dict[str, object]) -> str:
@@ -44,6 +54,8 @@ def _setting(result: Result) -> Rows:
     hardware = (environment.device and environment.device.model) or environment.cpu
     device = workload["device"] + (f" ({hardware})" if hardware else "")
     yield "device", f"{device}, {parallelism(workload)}, {workload['precision']}"
+    if result.nodes:
+        yield "nodes", ", ".join(node.hostname or "?" for node in result.nodes)
     if result.work_id:
         yield "work", result.work_id
     if result.tags:
@@ -126,3 +138,12 @@ def _print_load(load: PipelineLoad, console: Console) -> None:
         f"Layout {load.layout}: the bottleneck is stage {load.bottleneck_rank}; "
         f"efficiency {load.efficiency:.1%}, imbalance bubble {load.imbalance_bubble:.1%}."
     )
+
+
+def _print_ranks(result: Result, console: Console) -> None:
+    ranks = table(">rank", ">node", ">step ms", ">busy ms", ">peak memory")
+    for rank in result.ranks or ():
+        times = (f"{s * 1e3:,.1f}" if s else "" for s in (rank.step_seconds, rank.busy_seconds))
+        memory = format_bytes(rank.memory.peak_bytes) if rank.memory else ""
+        ranks.add_row(str(rank.rank), str(rank.node), *times, memory)
+    console.print(ranks)

@@ -6,15 +6,16 @@ from pathlib import Path
 from bench_specs import Result, Step
 from bench_specs.result import SkippedSteps
 from corecli.analysis.summary import summarize
-from corecli.metrics.sampler import summarize_metrics
+from corecli.metrics.sampler import metrics_files, summarize_metrics
 from corecli.plugins.manager import get_plugins
-from corecli.results.store import METRICS_FILE, own_checkpoints
+from corecli.results.store import own_checkpoints
 
 
 def fill_figures(result: Result, steps: Sequence[Step], folder: Path) -> None:
     result.skipped = _skipped(steps, result.workload["global_batch"]) or None
     result.checkpoints = list(own_checkpoints(folder)) or None
-    result.metrics = summarize_metrics(folder / METRICS_FILE, steps) or None
+    nodes = [summarize_metrics(file, steps) for file in metrics_files(folder)]
+    result.metrics = {name: each for series in nodes for name, each in series.items()} or None
     summarize(result, steps, get_plugins().devices.get(result.workload["device"]))
 
 

@@ -1,6 +1,5 @@
 """Finding and reading stored results."""
 
-import fcntl
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,11 @@ from pydantic import ValidationError
 
 from bench_specs import InputError, Result, Step
 from bench_specs.result import SCHEMA_VERSION
+from corecli.files import is_locked
 from corecli.output import warn
 
 RESULT_FILE = "result.json"
 STEPS_FILE = "steps.jsonl"
-METRICS_FILE = "metrics.jsonl"
 WORKLOAD_FILE = "workload.json"
 LOCK_FILE = ".lock"
 CHECKPOINTS = "checkpoints"
@@ -62,7 +61,7 @@ def own_checkpoints(run_folder: Path) -> dict[int, Path]:
 def read_run(folder: Path) -> StoredRun:
     folder = folder.absolute()
     run = StoredRun(folder, _read_result(folder / RESULT_FILE))
-    if run.result.status == "running" and not _is_being_written(folder):
+    if run.result.status == "running" and not is_locked(folder / LOCK_FILE):
         run = StoredRun(folder, _read_result(folder / RESULT_FILE))  # It may just have ended.
         if run.result.status == "running":
             from corecli.results.figures import fill_figures
@@ -89,18 +88,6 @@ def _read_result(file: Path) -> Result:
         raise InputError(f"{file} is damaged: {place}: {error['msg']}.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{file} cannot be read: {error}.") from None
-
-
-def _is_being_written(folder: Path) -> bool:
-    """The writer holds a lock, which the system lets go of however the writer dies."""
-    try:
-        with (folder / LOCK_FILE).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except OSError:  # Held; or this file system has no locks, and cannot say otherwise.
-        return True
-    return False
 
 
 class Store:

@@ -4,12 +4,16 @@ import contextlib
 import fcntl
 import json
 import secrets
+import shutil
 from datetime import datetime
 from pathlib import Path
 
 from bench_specs import InputError, Result, Step
-from corecli.files import write_atomically
+from corecli.files import append_whole, write_atomically
 from corecli.results.store import LOCK_FILE, RESULT_FILE, STEPS_FILE, WORKLOAD_FILE
+
+_RESERVE = 2**17
+"""Bytes that the lock file holds, and gives up so that a full disk still takes the verdict."""
 
 
 def new_run_id(created: datetime, framework: str) -> str:
@@ -24,22 +28,30 @@ class ResultWriter:
         self.path = results.absolute() / result.run_id
         try:
             self.path.mkdir(parents=True)
+            self._open()
         except OSError as error:
+            if not isinstance(error, FileExistsError):
+                shutil.rmtree(self.path, ignore_errors=True)
             raise InputError(f"cannot store results in {results}: {error.strerror}.") from None
-        self._lock = (self.path / LOCK_FILE).open("wb")
+
+    def _open(self) -> None:
+        self._lock = (self.path / LOCK_FILE).open("wb", buffering=0)
         with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
             fcntl.flock(self._lock, fcntl.LOCK_EX)
+        append_whole(self._lock, secrets.token_bytes(_RESERVE))
         self._steps = (self.path / STEPS_FILE).open("ab", buffering=0)
-        write_atomically(self.path / WORKLOAD_FILE, json.dumps(result.workload, indent=2) + "\n")
+        workload = json.dumps(self.result.workload, indent=2)
+        write_atomically(self.path / WORKLOAD_FILE, workload + "\n")
         self.save()
 
     def add(self, step: Step) -> None:
-        self._steps.write(step.to_json().encode() + b"\n")
+        append_whole(self._steps, step.to_json().encode() + b"\n")
 
     def save(self) -> None:
         write_atomically(self.path / RESULT_FILE, self.result.to_json(indent=2) + "\n")
 
     def close(self) -> None:
+        self._lock.truncate(0)
         self.save()
         self._steps.close()
         (self.path / LOCK_FILE).unlink(missing_ok=True)

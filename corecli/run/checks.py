@@ -37,13 +37,13 @@ def check_trainable(workload: Workload) -> None:
         raise InputError("from_step needs a run to resume; add --resume RUN.")
 
 
-def choose_device(workload: Workload, probe: Probe) -> str:
+def choose_device(workload: Workload, probe: Probe, local: bool) -> str:
     plugins, framework = get_plugins(), workload.frameworks[0]
     seen = [name for name in probe.devices if name in plugins.devices]
     if workload.device == "auto" and seen:
         return max(seen, key=lambda name: plugins.devices[name].priority)
     device = plugins.device("cpu" if workload.device == "auto" else workload.device)
-    if device.name not in seen:
+    if local and device.name not in seen:
         cause = probe.device_errors.get(device.name)
         variable = device.visibility_variable
         hint = f"check the driver, {variable} and that the framework is built for it"
@@ -81,7 +81,14 @@ def _modes(workload: Workload) -> set[str]:
     return {mode for mode, wanted in asked.items() if wanted}
 
 
-def check_device(workload: Workload, info: DeviceInfo) -> None:
+def check_device(workload: Workload, info: DeviceInfo | None) -> None:
+    """Without `info` the ranks are elsewhere, and check their own devices."""
+    if info is None:
+        if workload.peak_tflops == "measure":
+            raise UnsupportedError(
+                "--peak-tflops measure times this machine; give the nodes' peak."
+            )
+        return
     name, label = workload.frameworks[0], info.model or workload.device
     if workload.precision not in info.precisions:
         raise UnsupportedError(f"{name} has no {workload.precision} on {label}.")
@@ -98,7 +105,9 @@ def check_host_memory(workload: Workload) -> None:
     """Refuse a CPU run whose fp32 weights, gradients and optimizer state alone cannot fit."""
     needed = parameters(workload.model) * (16 if workload.optimizer.name == "adamw" else 8)
     total = psutil.virtual_memory().total + psutil.swap_memory().total
-    if get_plugins().device(workload.device).kind == "cpu" and needed > total:
+    plugins = get_plugins()
+    local = plugins.launcher(workload.launcher).is_local(workload)
+    if local and plugins.device(workload.device).kind == "cpu" and needed > total:
         raise UnsupportedError(
             f"training {workload.model.name} takes at least {format_bytes(needed)}, and this "
             f"machine has {format_bytes(total)}; try fewer layers (--set model.layers=2)."

@@ -1,20 +1,22 @@
 """`--dry-run`: what would be started."""
 
-import shlex
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 import yaml
 
 from corecli.output import print_json, stdout
+from corecli.plugins.manager import get_plugins
 from corecli.run.plan import Plan
-from corecli.run.supervise import worker_command, worker_environment
+from corecli.run.supervise import make_launch
 from corecli.workload.work import work_id
 
 
 def print_plans(plans: Sequence[Plan], as_json: bool) -> None:
     for plan in plans:
-        workload = plan.workload
-        command, environment = worker_command(plan, "JOB_FILE"), worker_environment(plan)
+        workload, launch = plan.workload, make_launch(plan, Path("JOB_FILE"), Path("RESULT"))
+        script = get_plugins().launcher(workload.launcher).script(launch)
         if as_json:
             print_json(
                 {
@@ -22,14 +24,14 @@ def print_plans(plans: Sequence[Plan], as_json: bool) -> None:
                     "workload": workload,
                     "work_id": work_id(plan.work),
                     "ranks": workload.devices,
-                    "command": command,
-                    "environment": environment,
+                    "command": launch.command,
+                    "environment": launch.environment,
+                    "script": script,
                 }
             )
             continue
-        variables = [f"{name}={value}" for name, value in environment.items()]
         ranks = f"{workload.devices} rank{'s' * (workload.devices > 1)}"
         # All but the keys are comments, so that the output is itself a workload file.
         stdout.print(f"--- # {plan.label}, work {work_id(plan.work)}: {ranks} on {workload.device}")
-        stdout.print(f"# {shlex.join([*variables, *command])}")
+        stdout.print(textwrap.indent(script, "# ").rstrip())
         stdout.print(yaml.safe_dump(workload.to_dict(), sort_keys=False, default_flow_style=None))

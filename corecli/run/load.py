@@ -1,4 +1,4 @@
-"""The load on each pipeline rank, from the phases that the trainers timed."""
+"""The load on each rank and each pipeline stage, from the times that the ranks took."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def pipeline_load(
     step_seconds: Sequence[float],
 ) -> PipelineLoad | None:
     """`phases` holds each rank's totals over the steps of `step_seconds`; None if untimed."""
-    if not step_seconds or not all(phases):
+    if not step_seconds or not all("forward" in each for each in phases):
         return None
     stages = []
     for index in sorted({rank.pipeline_rank for rank in ranks}):
@@ -47,3 +47,10 @@ def pipeline_load(
         efficiency=efficiency,
         imbalance_bubble=1 - efficiency,
     )
+
+
+def time_ranks(ranks: Sequence[RankRecord], phases: Sequence[Counter[str]], steps: int) -> None:
+    """Give each rank its own mean times, from its totals over so many steps."""
+    for rank in ranks if steps else ():
+        rank.step_seconds = phases[rank.rank]["step"] / steps
+        rank.busy_seconds = phases[rank.rank]["busy"] / steps or None

@@ -1,6 +1,8 @@
 """Following the ranks' record files, and joining each step's records into one Step."""
 
+import math
 from collections import Counter, deque
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +14,54 @@ _AGREED = ("step", "skipped", "batch_digest", "lr")
 _SHARED_TO = 1e-6
 
 
+@dataclass
+class RankState:
+    """What is known of one rank's process."""
+
+    rank: int
+    pid: int | None = None
+    progress: int = 0
+    """How many records it has written itself."""
+    work: str = "the start"
+    """What it began last."""
+    done: bool = False
+    error: str | None = None
+    error_time: float = math.inf
+    exit_code: int | None = None
+    out_of_memory: bool = False
+    stack: str | None = None
+    stopped: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return not self.done and (self.error is not None or self.exit_code is not None)
+
+
 class Merger:
     """One start of the ranks."""
 
     def __init__(self, folder: Path, ranks: int) -> None:
+        self.states = [RankState(rank) for rank in range(ranks)]
         self.ranks: dict[int, RankRecord] = {}
-        self.environment: Environment | None = None
-        self.errors: dict[int, tuple[float, str]] = {}
-        self.done: set[int] = set()
+        self.environments: dict[int, Environment] = {}
+        """By the first rank of each node."""
+        self.cancelled_by: str | None = None
         self.warnings: list[str] = []
         self.phases: list[Counter[str]] = [Counter() for _ in range(ranks)]
         """Each rank's total seconds in each phase of the measured steps."""
         self._readers = [RecordReader(folder, rank) for rank in range(ranks)]
         self._pending: list[deque[dict[str, Any]]] = [deque() for _ in range(ranks)]
 
-    def read(self) -> None:
-        for rank, reader in enumerate(self._readers):
-            for record in reader.new():
-                self._take(rank, record)
+    @property
+    def done(self) -> bool:
+        return all(state.done for state in self.states)
+
+    def read(self) -> bool:
+        """Whether there was anything new."""
+        records = [(s, new) for s in self.states for new in self._readers[s.rank].new()]
+        for state, record in records:
+            self._take(state, record)
+        return bool(records)
 
     def next_step(self) -> Step | None:
         """The next step that every rank has finished, if there is one."""
@@ -48,23 +80,38 @@ class Merger:
                 total.update(own)
         return step
 
-    def _take(self, rank: int, record: dict[str, Any]) -> None:
-        kind = record.pop("kind")
-        if kind == "step":
-            self._pending[rank].append(record)
-        elif kind == "built":
-            built = Built.model_validate(record["built"])
-            self.ranks[rank] = RankRecord(rank=rank, **built.to_dict())
-            if record["environment"]:
-                self.environment = Environment.model_validate(record["environment"])
-        elif kind == "done":
-            memory = record["memory"]
-            self.ranks[rank].memory = Memory.model_validate(memory) if memory else None
-            self.ranks[rank].metrics = record.get("metrics") or None
-            self.warnings += filter(None, [record.get("warning")])
-            self.done.add(rank)
-        else:
-            self.errors[rank] = (record["time"], record["message"])
+    def _take(self, state: RankState, record: dict[str, Any]) -> None:
+        rank, kind = state.rank, record.pop("kind")
+        state.progress += kind in ("started", "built", "at", "step", "done")
+        match kind:
+            case "started":
+                state.pid = record["pid"]
+            case "at":
+                state.work = record["work"]
+            case "step":
+                self._pending[rank].append(record)
+                state.work = "a step"
+            case "built":
+                built = Built.model_validate(record["built"])
+                self.ranks[rank] = RankRecord(rank=rank, **built.to_dict())
+                state.work = "a step"
+                if record["environment"]:
+                    self.environments[rank] = Environment.model_validate(record["environment"])
+            case "done":
+                memory, state.done = record["memory"], True
+                self.ranks[rank].memory = Memory.model_validate(memory) if memory else None
+                self.ranks[rank].metrics = record.get("metrics") or None
+                self.warnings += filter(None, [record.get("warning")])
+            case "error":
+                state.error, state.error_time = record["message"], record["time"]
+            case "exit":
+                state.exit_code, state.out_of_memory = record["code"], record["out_of_memory"]
+            case "stack":
+                state.stack, state.stopped = record["text"], record["stopped"]
+            case "cancelled":
+                self.cancelled_by = record["by"]
+            case "warning":
+                self.warnings.append(record["text"])
 
 
 def _check_agreement(records: list[dict[str, Any]]) -> None:

@@ -20,13 +20,19 @@ from corecli.worker.job import Start
 from corecli.workload.job import framework_options, make_job
 from corecli.workload.work import describe_work
 
+_DEVICE_CHOSEN_HERE = (
+    "this machine shows no accelerator, so the ranks use CPUs; "
+    "if the nodes have one, give --device."
+)
+
 
 @dataclass
 class Plan:
     job: Job[Any]
     python: str
     framework: FrameworkRecord
-    device: DeviceInfo
+    device: DeviceInfo | None
+    """Unknown where the ranks run on other machines."""
     data: DataSource
     eval_data: DataSource | None
     weights: WeightsSource
@@ -39,7 +45,7 @@ class Plan:
     resumed_from: Resumed | None = None
     earlier_steps: list[Step] = field(default_factory=list)
     """Steps before the checkpoint, or the whole repeats of an interrupted run of a sweep."""
-    earlier_metrics: Path | None = None
+    earlier_metrics: list[Path] = field(default_factory=list)
 
     @property
     def workload(self) -> Workload:
@@ -57,7 +63,10 @@ def make_plan(workload: Workload, dry_run: bool = False) -> Plan:
     framework = plugins.framework(workload.frameworks[0])
     options = framework_options(workload)
     checks.check_trainable(workload)
-    plugins.launcher(workload.launcher)
+    launcher = plugins.launcher(workload.launcher)
+    local = launcher.is_local(workload)
+    if not dry_run:
+        launcher.require()
     if workload.device != "auto":
         plugins.device(workload.device)
     if workload.layout != "auto":
@@ -69,8 +78,9 @@ def make_plan(workload: Workload, dry_run: bool = False) -> Plan:
 
     python = interpreter(framework.name, options.python)
     answer = probe(framework.name, python)
-    threads = workload.threads or max(1, usable_cores() // workload.devices)
-    settled = {"device": checks.choose_device(workload, answer), "threads": threads}
+    threads = workload.threads or max(1, usable_cores() // workload.devices if local else 1)
+    early = [] if local or workload.device != "auto" else [_DEVICE_CHOSEN_HERE]
+    settled = {"device": checks.choose_device(workload, answer, local), "threads": threads}
     workload = workload.model_copy(
         update=settled | {"tokenizer": data.tokenizer or workload.tokenizer}
     )
@@ -83,8 +93,9 @@ def make_plan(workload: Workload, dry_run: bool = False) -> Plan:
         by_flops = workload.model_copy(update={"layout_cost": None})
         layout, prediction = plan_for_run(by_flops if unplanned else workload)
         workload = workload.model_copy(update={"layout": layout})
-    job, device = make_job(workload), answer.devices[workload.device]
+    job, device = make_job(workload), answer.devices[workload.device] if local else None
     checks.check_framework(framework, job)
+    launcher.check(job)
     checks.check_device(workload, device)
 
     weights = prepare_weights(workload)
@@ -93,6 +104,7 @@ def make_plan(workload: Workload, dry_run: bool = False) -> Plan:
         f"{framework.name} could not look for {name} devices: {cause}"
         for name, cause in answer.device_errors.items()
     ]
+    warnings += early if job.device.kind == "cpu" else []
     warnings += (prediction or {}).get("warnings", [])
     if unplanned:
         job, prediction = replace(job, workload=asked), None

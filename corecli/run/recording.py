@@ -1,5 +1,6 @@
 """One result in the making: a plan's repeats, and the status that they add up to."""
 
+import errno
 import math
 import shutil
 from collections import Counter
@@ -13,13 +14,14 @@ from bench_specs.result import Environment, Status, Summary
 from corecli.analysis.advice import timing_warnings
 from corecli.errors import describe_error
 from corecli.results.figures import fill_figures
-from corecli.results.store import METRICS_FILE, StoredRun
+from corecli.results.store import StoredRun
 from corecli.results.writer import ResultWriter, new_run_id
+from corecli.run.blame import disk_is_full
 from corecli.run.interrupts import Interrupts
-from corecli.run.load import pipeline_load
+from corecli.run.load import pipeline_load, time_ranks
 from corecli.run.merge import Merger
 from corecli.run.plan import Plan
-from corecli.run.supervise import supervise
+from corecli.run.supervise import Attempt
 from corecli.worker.loop import NO_LOSS_REASON
 from corecli.workload.work import work_id
 
@@ -51,8 +53,8 @@ class Recording:
         self.steps = list(plan.earlier_steps)
         for step in self.steps:
             self._writer.add(step)
-        if plan.earlier_metrics and plan.earlier_metrics.exists():
-            shutil.copyfile(plan.earlier_metrics, self._writer.path / METRICS_FILE)
+        for file in plan.earlier_metrics:
+            shutil.copy(file, self._writer.path)
         self.repeats_done = max((step.repeat or 0 for step in self.steps), default=0)
         self._phases: list[Counter[str]] = [Counter() for _ in range(workload.devices)]
 
@@ -74,18 +76,23 @@ class Recording:
             self.steps.append(step)
             on_step(step)
 
+        attempt = Attempt(self.plan, self._writer.path, record, interrupts)
         try:
-            attempt = supervise(self.plan, self._writer.path, repeat == 1, record, interrupts)
+            merger = attempt.run(save=repeat == 1)
         except Exception as error:
-            self.finish("failed", describe_error(error))
+            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            self.finish(
+                "failed", disk_is_full(self._writer.path) if full else describe_error(error)
+            )
             return
-        self._absorb(attempt.merger)
+        self._absorb(merger)
         self.result.warnings += attempt.warnings
+        self.result.stalls = attempt.stalls
         if cause := _divergence(self.steps):
             self.finish("diverged", cause)
         elif attempt.error:
             self.finish("failed", attempt.error)
-        elif len(attempt.merger.done) == self.plan.workload.devices:
+        elif merger.done:
             self.repeats_done = repeat
             if repeat == repeats:
                 self.finish("ok")
@@ -96,9 +103,10 @@ class Recording:
         result, workload = self.result, self.plan.workload
         result.status, result.error = status, error
         fill_figures(result, self.steps, self._writer.path)
+        own = self.steps[len(self.plan.earlier_steps) :]
+        seconds = [step.seconds for step in own if step.measured and step.seconds]
+        time_ranks(result.ranks or (), self._phases, len(seconds))
         if workload.pp > 1 and len(result.ranks or ()) == workload.devices:
-            own = self.steps[len(self.plan.earlier_steps) :]
-            seconds = [step.seconds for step in own if step.measured and step.seconds]
             layout = self.plan.job.layout
             result.pipeline = pipeline_load(layout, result.ranks or (), self._phases, seconds)
         self._count_policy_skips()
@@ -108,12 +116,15 @@ class Recording:
         self._writer.close()
 
     def _absorb(self, merger: Merger) -> None:
-        result = self.result
-        result.environment = merger.environment or result.environment
+        result, workload = self.result, self.plan.workload
+        result.environment = merger.environments.get(0, result.environment)
+        if len(merger.environments) == workload.nodes > 1:
+            result.nodes = [merger.environments[rank] for rank in sorted(merger.environments)]
         for total, phases in zip(self._phases, merger.phases, strict=True):
             total.update(phases)
         ranks = {rank.rank: rank for rank in result.ranks or ()}
         for number, rank in merger.ranks.items():
+            rank.node = number // workload.ranks_per_node if workload.nodes > 1 else None
             earlier = ranks[number].memory if number in ranks else None
             if earlier is None or (rank.memory and rank.memory.peak_bytes > earlier.peak_bytes):
                 ranks[number] = rank

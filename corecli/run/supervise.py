@@ -1,143 +1,171 @@
 """Starting a plan's ranks once, and watching them until they end."""
 
-import signal
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from bench_specs import BenchError, Launch, Ranks, Step
-from corecli.metrics.sampler import Sampler
+from bench_specs.result import Stall
+from corecli.metrics.sampler import Sampler, metrics_file
 from corecli.plugins.manager import get_plugins
 from corecli.plugins.probe import python_command
-from corecli.results.store import CHECKPOINTS, METRICS_FILE
+from corecli.results.store import CHECKPOINTS, LOCK_FILE
+from corecli.run import blame
 from corecli.run.interrupts import Interrupts
 from corecli.run.merge import Merger
 from corecli.run.plan import Plan
+from corecli.run.watchdog import Watchdog, describe_stall, stalled
 from corecli.worker.job import JobFile
+from corecli.worker.lease import Lessor
 
 POLL_SECONDS = 0.05
 EXIT_PATIENCE = 10.0
+STACK_PATIENCE = 5.0
+_LAUNCHER_LOG = "launcher.log"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-@dataclass
+def make_launch(plan: Plan, job_file: Path, folder: Path) -> Launch:
+    return Launch(
+        job=plan.job,
+        command=python_command(plan.python, "corecli.worker", job_file),
+        environment=dict.fromkeys(_THREAD_VARIABLES, str(plan.workload.threads)),
+        log=folder / _LAUNCHER_LOG,
+    )
+
+
 class Attempt:
-    merger: Merger
-    warnings: list[str]
-    error: str | None = None
+    """One start of the ranks. No rank outlives `run`."""
 
+    def __init__(
+        self, plan: Plan, folder: Path, on_step: Callable[[Step], None], interrupts: Interrupts
+    ) -> None:
+        self._plan, self._folder = plan, folder
+        self._on_step, self._interrupts = on_step, interrupts
+        self._launcher = get_plugins().launcher(plan.workload.launcher)
+        self._local = self._launcher.is_local(plan.workload)
+        self._watchdog = Watchdog(plan.workload)
+        self.warnings: list[str] = []
+        self.error: str | None = None
+        self.stalls: list[Stall] | None = None
 
-def supervise(
-    plan: Plan, folder: Path, save: bool, on_step: Callable[[Step], None], interrupts: Interrupts
-) -> Attempt:
-    """No rank outlives this call."""
-    workload = plan.workload
-    with (
-        tempfile.TemporaryDirectory(prefix=".records-", dir=folder) as records,
-        tempfile.TemporaryDirectory(prefix="bench-") as rendezvous,
-    ):
-        job = JobFile(
+    def run(self, save: bool) -> Merger:
+        with (
+            tempfile.TemporaryDirectory(None, ".records-", self._folder, True) as records,
+            tempfile.TemporaryDirectory(prefix="bench-") as rendezvous,
+        ):
+            job_file = Path(records) / "job.json"
+            job = self._job(Path(records), Path(rendezvous), save)
+            job_file.write_text(job.to_json(), encoding="utf-8")
+            self._merger = Merger(job.records, job.workload.devices)
+            self._lessor = Lessor(job.records)
+            ranks = self._launcher.start(make_launch(self._plan, job_file, self._folder))
+            try:
+                self._watch(ranks)
+            except BenchError as error:
+                self.error = str(error)
+            finally:
+                with contextlib.suppress(OSError):
+                    self._lessor.end()
+                ranks.stop()
+            self._merger.read()
+        log = self._folder / _LAUNCHER_LOG
+        if log.exists() and not log.stat().st_size:
+            log.unlink()
+        self.warnings += self._merger.warnings
+        return self._merger
+
+    def _job(self, records: Path, rendezvous: Path, save: bool) -> JobFile:
+        plan, workload = self._plan, self._plan.workload
+        return JobFile(
             workload=workload,
-            device=plan.device,
+            local=self._local,
+            folder=self._folder,
+            lock=self._folder / LOCK_FILE,
             data=plan.data,
             eval_data=plan.eval_data,
             weights=plan.weights,
             start=plan.start,
-            records=Path(records),
-            checkpoints=folder / CHECKPOINTS if save and workload.checkpoint_every else None,
-            rendezvous=Path(rendezvous),
+            records=records,
+            checkpoints=self._folder / CHECKPOINTS if save and workload.checkpoint_every else None,
+            rendezvous=rendezvous if self._local and not workload.port else None,
         )
-        job_file = job.records / "job.json"
-        job_file.write_text(job.to_json(), encoding="utf-8")
-        attempt = Attempt(Merger(job.records, workload.devices), [])
-        collectors = get_plugins().collectors(plan.job, attempt.warnings)
-        sampler = Sampler(collectors, folder / METRICS_FILE)
-        launch = Launch(
-            command=worker_command(plan, job_file),
-            ranks=workload.devices,
-            environment=worker_environment(plan),
-            logs=folder,
-        )
-        ranks = get_plugins().launcher(workload.launcher).start(launch)
+
+    def _watch(self, ranks: Ranks) -> None:
+        states = self._merger.states
+        collectors = get_plugins().collectors(self._plan.job, self.warnings) if self._local else []
+        sampler = Sampler(collectors, metrics_file(self._folder))
         try:
-            sampler.start(ranks.pids)
-            _watch(ranks, attempt, folder, on_step, interrupts)
-        except BenchError as error:
-            attempt.error = str(error)
+            if self._follow(ranks, until=lambda: all(state.pid for state in states)):
+                sampler.start(lambda: [state.pid for state in states if state.pid])
+                self._follow(ranks, until=lambda: self._merger.done)
         finally:
-            ranks.stop()
             sampler.stop()
-    attempt.warnings += sampler.warnings + attempt.merger.warnings
-    return attempt
+            self.warnings += sampler.warnings
+        if self._merger.done:
+            self._wait(EXIT_PATIENCE, lambda: all(state.exit_code is not None for state in states))
+            self.warnings += [
+                f"Rank {state.rank} {'hung' if code is None else blame.ending(code)} after its "
+                "last step; every step was recorded."
+                for state in states
+                if (code := state.exit_code) != 0
+            ]
 
+    def _follow(self, ranks: Ranks, until: Callable[[], bool]) -> bool:
+        """False if the run was interrupted first. Raises if it failed."""
+        merger = self._merger
+        while True:
+            code = ranks.exit_code()  # Before reading, so that an ended rank's records are all in.
+            self._read()
+            if until():
+                return True
+            if self._interrupts.received:
+                return False
+            if code is not None or merger.cancelled_by or any(s.failed for s in merger.states):
+                # The true cause may be on its way: from a keeper, or over a network file system.
+                self._wait(0.3 if self._local else 2.0, lambda: merger.done)
+                if not merger.done:
+                    self._explain_end(ranks, code)
+                return merger.done
+            if limit := self._watchdog.overdue(merger.states):
+                self._explain_stall(limit)
+            self._lessor.renew()
+            time.sleep(POLL_SECONDS)
 
-def worker_command(plan: Plan, job_file: object) -> list[str]:
-    return python_command(plan.python, "corecli.worker", job_file)
+    def _read(self) -> None:
+        if self._merger.read():
+            self._watchdog.note_news()
+        while step := self._merger.next_step():
+            self._watchdog.note_step(step.seconds)
+            self._on_step(step)
 
+    def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while not (until() or self._interrupts.received) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 5)
+            self._read()
 
-def worker_environment(plan: Plan) -> dict[str, str]:
-    return dict.fromkeys(_THREAD_VARIABLES, str(plan.workload.threads))
-
-
-def _watch(
-    ranks: Ranks,
-    attempt: Attempt,
-    folder: Path,
-    on_step: Callable[[Step], None],
-    interrupts: Interrupts,
-) -> None:
-    merger, finished_at = attempt.merger, None
-    while True:
-        codes = ranks.exit_codes()  # Before reading, so that an ended rank's records are all in.
-        merger.read()
-        while step := merger.next_step():
-            on_step(step)
-        if len(merger.done) == len(codes):
-            finished_at = finished_at or time.monotonic()
-            waited = time.monotonic() - finished_at > EXIT_PATIENCE
-            if None not in codes or waited or interrupts.received:
-                attempt.warnings += _exit_warnings(codes)
-                return
-        elif interrupts.received:
+    def _explain_end(self, ranks: Ranks, code: int | None) -> None:
+        merger, interrupts = self._merger, self._interrupts
+        interrupts.received = interrupts.received or ranks.cancellation() or merger.cancelled_by
+        if interrupts.received:
             return
-        elif merger.errors or any(
-            c is not None and r not in merger.done for r, c in enumerate(codes)
-        ):
-            raise BenchError(_first_failure(ranks.exit_codes(), merger, folder))
-        time.sleep(POLL_SECONDS)
+        if any(state.failed for state in merger.states):
+            raise BenchError(blame.first_failure(merger.states, self._folder))
+        log = self._folder / _LAUNCHER_LOG
+        raise BenchError(blame.launcher_failure(self._launcher.name, code or 0, log))
 
-
-def _exit_warnings(codes: Sequence[int | None]) -> list[str]:
-    return [
-        f"Rank {rank} {'hung' if code is None else _ending(code)} after its last step; "
-        "every step was recorded."
-        for rank, code in enumerate(codes)
-        if code != 0
-    ]
-
-
-def _first_failure(codes: Sequence[int | None], merger: Merger, folder: Path) -> str:
-    """A rank that died without a word comes first: its peers then raise on broken connections."""
-    merger.read()
-    silent = [
-        (rank, code)
-        for rank, code in enumerate(codes)
-        if code is not None and rank not in merger.done and rank not in merger.errors
-    ]
-    # A native library aborts when a peer is gone, so an abort is blamed only if nothing else is.
-    silent.sort(key=lambda ended: ended[1] == -signal.SIGABRT)
-    if silent and not (merger.errors and silent[0][1] == -signal.SIGABRT):
-        rank, cause = silent[0][0], _ending(silent[0][1])
-    else:
-        rank = min(merger.errors, key=merger.errors.__getitem__)
-        cause = f"failed: {merger.errors[rank][1].rstrip('.')}"
-    return f"rank {rank} {cause} (log: {folder / f'rank{rank}.log'})"
-
-
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
+    def _explain_stall(self, limit: float) -> None:
+        # A stopped rank runs on once it has dumped its stack, so its place is noted first.
+        states, then = self._merger.states, [replace(state) for state in self._merger.states]
+        self._lessor.renew(stacks=True)
+        self._wait(STACK_PATIENCE, lambda: all(s.stack is not None or not s.pid for s in states))
+        for before, now in zip(then, states, strict=True):
+            before.stack, before.stopped = now.stack, now.stopped
+        self.stalls = stalled(then)
+        first = then[self.stalls[0].rank]
+        log = self._folder / f"rank{first.rank}.log"
+        raise BenchError(f"{describe_stall(self.stalls, first, limit)} (log: {log})")

@@ -7,7 +7,8 @@ from collections import Counter
 from typing import Any
 
 from bench_specs import InputError
-from corecli.results.store import METRICS_FILE, StoredRun
+from corecli.metrics.sampler import metrics_files
+from corecli.results.store import StoredRun
 from corecli.run.plan import Plan
 from corecli.workload.request import Request, parse_value
 
@@ -68,5 +69,5 @@ def finished_earlier(plan: Plan, runs: list[StoredRun]) -> StoredRun | None:
         # The last repeat always runs, as it is the ranks that report what they built and used.
         whole = {r for r in range(1, plan.workload.repeat) if lengths[r] == plan.workload.steps}
         plan.earlier_steps = [step for step in steps if step.repeat in whole]
-        plan.earlier_metrics = same[-1].path / METRICS_FILE
+        plan.earlier_metrics = metrics_files(same[-1].path)
     return None

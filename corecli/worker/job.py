@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench_specs import DeviceInfo, Workload
+from bench_specs import Workload
 from bench_specs.base import Document
 from corecli.data.source import DataSource
 from corecli.models.weights import WeightsSource
@@ -20,7 +20,12 @@ class Start(Document):
 class JobFile(Document):
     workload: Workload
     """Resolved for its one framework."""
-    device: DeviceInfo
+    local: bool
+    """Whether `bench` is on the same machine, and runs the collectors itself."""
+    folder: Path
+    """The result's."""
+    lock: Path
+    """A file that `bench` keeps locked for as long as it lives."""
     data: DataSource
     eval_data: DataSource | None = None
     weights: WeightsSource
@@ -30,3 +35,6 @@ class JobFile(Document):
     checkpoints: Path | None = None
     """Where to save; absent if this start of the ranks is not to."""
     rendezvous: Path | None = None
+
+    def log(self, rank: int) -> Path:
+        return self.folder / f"rank{rank}.log"

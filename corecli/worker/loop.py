@@ -12,6 +12,7 @@ from corecli.data.dataset import GlobalBatch, open_dataset
 from corecli.plugins.manager import get_plugins
 from corecli.worker.checkpoint import save_checkpoint
 from corecli.worker.job import JobFile
+from corecli.worker.process import busy_seconds
 from corecli.worker.records import RecordWriter
 from corecli.worker.schedule import learning_rate
 
@@ -26,7 +27,9 @@ class Loop:
         trainer: Trainer[Any],
         data_rank: int,
         synchronize: Callable[[], None],
+        records: RecordWriter,
     ) -> None:
+        self._records = records
         self._job, self._workload = job, job.workload
         self._context, self._trainer = context, trainer
         self._data_rank, self._synchronize = data_rank, synchronize
@@ -35,18 +38,20 @@ class Loop:
         self._losses = dict(job.start.losses) if job.start else {}
         self._trained_here = 0
 
-    def run(self, records: RecordWriter) -> None:
+    def run(self) -> None:
         """Train to the last step, or to the first whose loss or gradient is not finite."""
         workload, job = self._workload, self._job
         for step in range(job.start.step + 1 if job.start else 1, workload.steps + 1):
             fields = self._step(step)
             diverged = not math.isfinite(fields.get("loss", 0) + fields.get("grad_norm", 0))
             if _due(step, workload.eval_every) and not diverged:
+                self._records.write("at", work="an evaluation")
                 fields["eval_loss"] = self._evaluate()
-            records.write("step", step=step, **fields)
+            self._records.write("step", step=step, **fields)
             if diverged:
                 return
             if job.checkpoints and _due(step, workload.checkpoint_every):
+                self._records.write("at", work="a save")
                 save_checkpoint(self._trainer, job.checkpoints, step, self._context.rank.rank)
 
     def _step(self, step: int) -> dict[str, Any]:
@@ -66,14 +71,18 @@ class Loop:
         trainer, timer = self._trainer, self._context.timer
         lr = learning_rate(self._workload, len(self._losses) + 1)
         placed = self._place(batch.batch)
+        self._records.write("at", work="a step")
         trainer.barrier()  # Else a rank's time would hold its peers' reading and saving.
         self._synchronize()
         timer.take()  # Drops what an evaluation marked.
+        busy = busy_seconds()
         start = time.perf_counter()
         loss, grad_norm = trainer.train_step(placed, lr, batch.loss_tokens)
         self._synchronize()
         seconds = time.perf_counter() - start
-        ended = time.time()
+        ended, busy = time.time(), busy_seconds() - busy
+        # An accelerator's host spins while it waits, so there its time says nothing.
+        own = {"step": seconds} | ({"busy": busy} if self._context.job.device.kind == "cpu" else {})
 
         self._trained_here += 1
         return {
@@ -87,7 +96,7 @@ class Loop:
             "batch_digest": batch.digest,
             "time": ended,
             "warmup": self._trained_here <= self._workload.warmup_steps or None,
-            "phases": timer.take(),
+            "phases": own | timer.take(),
         }
 
     def _place(self, batch: Batch) -> list[Any]:

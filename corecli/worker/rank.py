@@ -1,13 +1,17 @@
 """One rank's life: build the trainer, run the loop, report."""
 
+import gc
 import os
+import socket
 from functools import partial
 from typing import Any
 
 from bench_specs import (
     BenchError,
     Checkpointing,
+    DeviceInfo,
     Evaluating,
+    Job,
     PhaseTimer,
     Rank,
     Trainer,
@@ -18,34 +22,27 @@ from corecli.models.weights import open_weights
 from corecli.plugins.manager import get_plugins
 from corecli.worker.job import JobFile
 from corecli.worker.loop import Loop
+from corecli.worker.place import check_world
 from corecli.worker.records import RecordWriter
 from corecli.workload.job import make_job
 
 
-def run_rank(file: JobFile, records: RecordWriter) -> Trainer[Any]:
+def run_rank(file: JobFile, rank: Rank, records: RecordWriter) -> Trainer[Any]:
     """Returns the trainer, still open."""
     plugins, workload = get_plugins(), file.workload
     framework, job = plugins.framework(workload.frameworks[0]), make_job(workload)
-    rank = Rank(
-        rank=int(os.environ["RANK"]),
-        local_rank=int(os.environ["LOCAL_RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        master_addr=os.environ["MASTER_ADDR"],
-        master_port=int(os.environ["MASTER_PORT"]),
-        rendezvous=file.rendezvous,
-    )
-    _check_world(rank.world_size, workload.devices, "the launcher started")
     os.environ.update(framework.environment(job, rank))
     device, threads = job.device, workload.threads or 1
     device.prepare()
     runtime = framework.runtime(device.kind)
+    info = _own_device(device.detect(runtime), job, rank)
     device.setup(runtime, rank.local_rank, threads)
 
     weights = open_weights(file.weights, workload.model)
     context = TrainerContext(job, rank, weights, PhaseTimer(runtime))
     trainer = framework.trainer(context)
     built = trainer.describe()
-    _check_world(built.world_size, workload.devices, f"{framework.name} joined")
+    check_world(built.world_size, workload.devices, f"{framework.name} joined")
     if workload.eval_every and not isinstance(trainer, Evaluating):
         raise BenchError(f"{framework.name} declares the mode eval, but has no evaluate().")
     if file.start or file.checkpoints:
@@ -53,10 +50,14 @@ def run_rank(file: JobFile, records: RecordWriter) -> Trainer[Any]:
             raise BenchError(f"{framework.name} declares checkpoints, but lacks save() or load().")
         if file.start:
             trainer.load(file.start.checkpoint)
-    environment = describe_environment(file.device, threads).to_dict() if rank.rank == 0 else None
+    environment = None if rank.local_rank else describe_environment(info, threads).to_dict()
+    # Else a step would now and then pay for a walk over every object of every imported module.
+    gc.freeze()
+    gc.enable()
     records.write("built", built=built.to_dict(), environment=environment)
 
-    Loop(file, context, trainer, built.data_rank, partial(device.synchronize, runtime)).run(records)
+    synchronize = partial(device.synchronize, runtime)
+    Loop(file, context, trainer, built.data_rank, synchronize, records).run()
 
     memory = device.memory(runtime)
     trainer.barrier()
@@ -71,6 +72,14 @@ def _metrics(framework: str, trainer: Trainer[Any]) -> dict[str, Any]:
         return {"warning": f"The trainer's metrics could not be collected: {error!r}"}
 
 
-def _check_world(found: int, wanted: int, what: str) -> None:
-    if found != wanted:
-        raise BenchError(f"{what} a world of {found}, but the workload needs {wanted} ranks.")
+def _own_device(info: DeviceInfo | None, job: Job[Any], rank: Rank) -> DeviceInfo:
+    """A cluster's nodes cannot be asked beforehand."""
+    name, workload = job.device.name, job.workload
+    if info is None or (info.count is not None and rank.local_rank >= info.count):
+        raise BenchError(
+            f"a device is missing: {socket.gethostname()} shows {info.count if info else 0} {name} "
+            f"devices, and its ranks need {workload.ranks_per_node}."
+        )
+    if workload.precision not in info.precisions:
+        raise BenchError(f"{info.model or name} has no {workload.precision}.")
+    return info

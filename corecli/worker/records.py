@@ -1,15 +1,23 @@
 """Record files: each rank appends JSON lines to its own, and the `bench` process follows them.
 
-A line's `kind` is `built`, then `step` for each step, and last `done` or `error`.
+A line's `kind` is `started`, `built`, then `at` as each piece of work begins and `step` as a step
+ends, and last `done` or `error`. The rank's keeper adds `launched`, `stack`, `warning`, `exit` and
+`cancelled`.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
+from corecli.files import append_whole
+
 
 def _path(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.jsonl"
+
+
+def stack_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.stack"
 
 
 class RecordWriter:
@@ -17,7 +25,7 @@ class RecordWriter:
         self._file = _path(folder, rank).open("ab", buffering=0)
 
     def write(self, kind: str, **fields: Any) -> None:
-        self._file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        append_whole(self._file, json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
 
 class RecordReader:

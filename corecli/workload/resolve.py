@@ -22,7 +22,7 @@ def resolve(request: Request, framework: str | None = None) -> Workload:
     _check_names(keys)
     keys["frameworks"] = [framework] if framework else listed(keys.get("frameworks", []))
     keys["tags"] = listed(keys.get("tags", []))
-    keys |= _plugin_keys(keys.get("plugins", {}), framework)
+    keys |= _plugin_keys(keys.get("plugins", {}), framework, keys.get("launcher"))
     keys["model"] = model = _model(keys.get("model", {}))
     keys.setdefault("seq_len", min(DEFAULT_SEQ_LEN, model.max_positions))
     if isinstance(keys.get("layout"), list):
@@ -56,7 +56,7 @@ def _check_names(keys: Request) -> None:
         raise unknown_key(f"plugins.{name}", (f"plugins.{known}" for known in plugin_names()))
 
 
-def _plugin_keys(given: dict[str, dict[str, Any]], framework: str | None) -> Request:
+def _plugin_keys(given: dict[str, dict[str, Any]], framework: str | None, launcher: Any) -> Request:
     """`plugins` with its options checked, and the keys that `framework` overrides."""
     plugins = get_plugins()
     kept: dict[str, dict[str, Any]] = {}
@@ -73,7 +73,10 @@ def _plugin_keys(given: dict[str, dict[str, Any]], framework: str | None) -> Req
             if name == framework:
                 overrides = {key: value for key, value in own.items() if value is not None}
         checked = validated(kind, options, f"{name}.")
-        if name not in plugins.frameworks:
+        if name in plugins.launchers and name != launcher:
+            for key in options:
+                raise InputError(f"{name}.{key} needs --launcher {name}.")
+        elif name not in plugins.frameworks:
             kept[name] = checked.to_dict()
         elif framework in (name, None) and options:
             kept[name] = checked.model_dump(mode="json", exclude_unset=True)
@@ -102,6 +105,11 @@ def _check_shape(workload: Workload) -> None:
         raise InputError(
             f"global_batch {batch} is not a multiple of micro_batch {workload.micro_batch} × "
             f"dp {workload.dp}; use {f'{lower} or ' if lower else ''}{lower + unit}."
+        )
+    if workload.devices % workload.nodes:
+        raise InputError(
+            f"the {workload.devices} ranks of dp × tp × pp cannot be dealt evenly over "
+            f"{workload.nodes} nodes; try --dp {workload.nodes}."
         )
     if workload.devices % workload.ep:
         raise InputError(f"ep {workload.ep} does not divide the {workload.devices} devices.")

@@ -55,7 +55,7 @@ class FrameworkInfo(Record):
 
 
 class Framework(ABC, Generic[OptionsT]):
-    """Made in every process, so import the framework only in `probe`, `runtime` and `trainer`."""
+    """Made in every process, so import the framework only from `preload` onwards."""
 
     name: str
     """What `--framework` takes."""
@@ -78,6 +78,13 @@ class Framework(ABC, Generic[OptionsT]):
     def environment(self, job: Job[OptionsT], rank: Rank) -> Mapping[str, str]:
         """Variables to set in a worker before the framework is imported."""
         return {}
+
+    def preload(self, job: Job[OptionsT]) -> None:
+        """Import what the trainer needs, and start no thread.
+
+        For a run on the CPU, a machine's ranks are forked after this call, and so import once.
+        """
+        return
 
     @abstractmethod
     def probe(self) -> FrameworkInfo:

@@ -58,7 +58,11 @@ def bench_options() -> type[Options] | None:
 
 @hookspec
 def bench_collectors(job: Job[Any]) -> Iterable[Collector] | None:
-    """Collectors for this job. Fires in the `bench` process, each time ranks are started."""
+    """Collectors for one node of this job.
+
+    Fires each time ranks are started: in the `bench` process, or on each node of a cluster in a
+    process that does no training.
+    """
 
 
 @hookspec

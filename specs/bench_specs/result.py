@@ -86,6 +86,11 @@ class RankRecord(Built):
     memory: Memory | None = None
     metrics: dict[str, float] | None = None
     """The plugin's own figures, at the end of the run."""
+    node: int | None = None
+    step_seconds: float | None = None
+    """Its own mean wall time for a measured step, waits for other ranks included."""
+    busy_seconds: float | None = None
+    """On a CPU, the part of that in which its main thread ran or waited for a core."""
 
 
 class StageLoad(Record):
@@ -131,6 +136,14 @@ class Environment(Record):
     packages: dict[str, str] = {}
     variables: dict[str, str] = {}
     """Those of a fixed list that were set in the workers."""
+
+
+class Stall(Record):
+    """Where a rank stood when the watchdog ended the run."""
+
+    rank: int
+    stack: list[str]
+    """Its main thread's Python frames, the innermost last."""
 
 
 class StepTimes(Record):
@@ -233,6 +246,9 @@ class Result(Record):
     timing_basis: str = "step"
     """`step`: reading data, saving and checking are outside `seconds`."""
     environment: Environment = Field(default_factory=lambda: Environment())
+    nodes: list[Environment] | None = None
+    """Each node's environment, where there are several."""
+    stalls: list[Stall] | None = None
     summary: Summary = Field(default_factory=lambda: Summary())
     ranks: list[RankRecord] | None = None
     pipeline: PipelineLoad | None = None

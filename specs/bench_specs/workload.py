@@ -144,7 +144,15 @@ class Workload(Spec):
     peak_tflops: PositiveFloat | Literal["measure"] | None = None
     """One device's dense peak, for MFU; `measure` times a CPU's matmul. Default: by name."""
     launcher: str = "local"
-    """What starts the ranks."""
+    """What starts the ranks: `local`, `torchrun` or `slurm`."""
+    nodes: PositiveInt = 1
+    """Machines, over which the ranks are dealt evenly."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Where the ranks meet over TCP. Default: a free port, and on one machine a file."""
+    step_timeout: PositiveFloat | None = None
+    """Seconds after which a step, a save or an evaluation counts as hung. Default: adapts."""
+    start_timeout: PositiveFloat = 900
+    """Seconds after which a start counts as hung, time in a queue aside."""
     tags: tuple[str, ...] = ()
     """Labels, by which `latest:TAG` finds the run."""
     optimizer: OptimizerSpec = Field(default_factory=lambda: OptimizerSpec())
@@ -154,6 +162,10 @@ class Workload(Spec):
     @property
     def devices(self) -> int:
         return self.dp * self.cp * self.tp * self.pp
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.devices // self.nodes
 
     @property
     def micro_batches(self) -> int:

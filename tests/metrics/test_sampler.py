@@ -15,7 +15,7 @@ def test_each_failure_costs_a_warning_and_no_other_collector(tmp_path, monkeypat
     monkeypatch.setattr(sampler, "SHORTEST_PERIOD", 0.005)
     path, faults = tmp_path / "metrics.jsonl", ["exit", "hang", "start", "stop", "text"]
     running = sampler.Sampler(map(Faulty, ["nan", *faults]), path)
-    running.start([])
+    running.start(list)
     while not path.exists() or len(running.warnings) < 3 or path.read_text().count("\n") < 20:
         time.sleep(0.01)
     monkeypatch.setattr(sampler, "PATIENCE", 1.0)

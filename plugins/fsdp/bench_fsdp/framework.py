@@ -1,5 +1,6 @@
 """torch as a bench framework: what it needs, and which modes it has."""
 
+from importlib import import_module
 from typing import Any
 
 from bench_fsdp.checks import refusals
@@ -8,6 +9,7 @@ from bench_fsdp.options import (
     FsdpOptions,
     reshards_after_forward,
     shard_size,
+    strategy,
     syncs_every_micro_batch,
 )
 from bench_specs import (
@@ -56,6 +58,19 @@ class Fsdp(Framework[FsdpOptions]):
     def check(self, job: FsdpJob) -> None:
         if reason := next(refusals(job), None):
             raise UnsupportedError(reason)
+
+    def preload(self, job: FsdpJob) -> None:
+        workload, sharding = job.workload, {"hsdp": "fsdp2", "none": "base"}
+        modules = {
+            "trainer": True,
+            f"strategies.{sharding.get(strategy(job), strategy(job))}": True,
+            "tensor_parallel": workload.tp > 1,
+            "pipeline": workload.pp > 1,
+            "checkpoint": workload.checkpoint_every or workload.from_step,
+        }
+        for name in filter(modules.get, modules):
+            import_module(f"bench_fsdp.{name}")
+        import_module("torch._dynamo")  # torch's optimizers import it as they are made.
 
     def probe(self) -> FrameworkInfo:
         import torch

@@ -6,7 +6,7 @@ gradient norm.
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ _CPU = torch.device("cpu")
 _tensor_type = torch.Tensor.type
 
 
+@cache
 def install() -> None:
     """Patch torch and Megatron for the rest of this process. Call it before importing Megatron."""
     # Megatron takes its optimizer and norms from these wherever they import, GPU or not.

@@ -63,6 +63,12 @@ class Megatron(Framework[MegatronOptions]):
             variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         return variables
 
+    def preload(self, job: Job[MegatronOptions]) -> None:
+        from bench_megatron import cpu
+
+        cpu.install()
+        import_module("bench_megatron.trainer")
+
     def probe(self) -> FrameworkInfo:
         return FrameworkInfo(version=import_module("megatron.core").__version__)
 

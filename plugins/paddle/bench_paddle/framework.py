@@ -56,6 +56,9 @@ class Paddle(Framework[PaddleOptions]):
     def environment(self, job: PaddleJob, rank: Rank) -> dict[str, str]:
         return variables(job, rank)
 
+    def preload(self, job: PaddleJob) -> None:
+        import_module("bench_paddle.trainer")
+
     def probe(self) -> FrameworkInfo:
         paddle = import_module("paddle")
         return FrameworkInfo(version=paddle.__version__, commit=paddle.version.commit)

@@ -1,0 +1,77 @@
+"""A launcher's own child processes."""
+
+import contextlib
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+
+from bench_specs import Launch, Ranks
+
+LOOPBACK = "127.0.0.1"
+_PATIENCE = 5.0
+_PLACING = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "BENCH_RANKS")
+
+
+def inherited_environment() -> dict[str, str]:
+    """The user's variables, less those that an outer launcher set for `bench` itself."""
+    return {name: value for name, value in os.environ.items() if name not in _PLACING}
+
+
+def exports(variables: Mapping[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+
+
+def free_port() -> int:
+    with socket.socket() as holder:
+        holder.bind(("", 0))
+        return int(holder.getsockname()[1])
+
+
+class Processes(Ranks):
+    def __init__(self, launch: Launch) -> None:
+        self._log = launch.log
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def run(self, script: str, prefix: Sequence[str] = ()) -> None:
+        """Feed `sh` the script, so that no prefix, ssh among them, gets text to expand."""
+        try:
+            with self._log.open("ab") as log:
+                # A session of its own keeps Ctrl-C from it, and lets `stop` reach its children.
+                process = subprocess.Popen(
+                    [*prefix, "sh"],
+                    env=inherited_environment(),
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except OSError:
+            self.stop()
+            raise
+        self._processes.append(process)
+        assert process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), process.stdin as pipe:
+            pipe.write(os.fsencode(script))
+
+    def exit_code(self) -> int | None:
+        codes = [process.poll() for process in self._processes]
+        return next(filter(None, codes), None if None in codes else 0)
+
+    def stop(self) -> None:
+        self._signal(signal.SIGTERM)
+        deadline = time.monotonic() + _PATIENCE
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.0, deadline - time.monotonic()))
+        self._signal(signal.SIGKILL)
+        for process in self._processes:
+            process.wait()
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
