@@ -48,3 +48,21 @@ def test_a_quiet_machine_gets_none():
     for seconds in 1 + 0.02 * np.random.default_rng(0).normal(size=(200, 17)):
         steps = timed(seconds)
         assert timing_warnings(make_result(steps), steps) == []
+
+
+@pytest.mark.parametrize(
+    ("stages", "busy", "named"),
+    [
+        ((0, 0, 0), (0.5, 0.9, 0.5), True),
+        ((0, 0, 0), (0.5, 0.6, 0.5), False),
+        ((0, 1, 0), (0.5, 0.9, 0.5), False),
+    ],
+)
+def test_a_straggler_is_held_against_its_own_stage(stages, busy, named):
+    ranks = [
+        {"rank": rank, "pipeline_rank": stage, "step_seconds": 1.0, "busy_seconds": seconds}
+        | {"world_size": 3, "layers": [], "parameters": 1}
+        for rank, (stage, seconds) in enumerate(zip(stages, busy, strict=True))
+    ]
+    found = timing_warnings(make_result(curve(), ranks=ranks), curve())
+    assert [text.partition(":")[0] for text in found] == ["Rank 1 is a straggler"] * named

@@ -117,7 +117,7 @@ ONE_RANK = {"gpt2-one-rank": GPT2, "llama-one-rank": LLAMA}
 """The cases that `bench compare` holds the others of their work against."""
 COVERING = {
     *ONE_RANK,
-    *("llama-dp2-sharded", "gpt2-pp2", "llama-pp3", "gpt2-interleaved", "gpt2-tp2"),
+    *("llama-dp2-sharded", "gpt2-pp2", "llama-pp3", "gpt2-interleaved", "gpt2-tp2-pp2"),
     *("gpt2-dp2-pp2-recompute", "llama-sequence-parallel", "llama-bf16"),
     *("padded-dp2", "sgd-one-rank", "real-distilgpt2"),
 }

@@ -4,8 +4,6 @@ It starts in a fraction of a second, so the core's tests drive it and need no re
 """
 
 import itertools
-import os
-import signal
 import time
 from typing import Literal
 
@@ -26,7 +24,7 @@ BENCH_API = 1
 
 
 class BigramOptions(FrameworkOptions):
-    fault: Literal["raise", "kill", "nan", "stall", "stall_save", "own_loss", "alone"] | None = None
+    fault: Literal["nan", "stall", "stall_save", "own_loss", "alone", "straggle"] | None = None
     """What goes wrong on the last rank."""
     fault_after: int = 2
     """Steps that a process trains before that."""
@@ -82,14 +80,13 @@ class BigramTrainer:
 
     def train_step(self, batches, lr, loss_tokens):
         time.sleep(self.options.delay)
-        loss, gradient = self._loss(batches, loss_tokens)
-        gradient *= self.options.gradient_scale
-        if self._fault("raise"):
-            raise RuntimeError("the planted fault")
-        if self._fault("kill"):
-            os.kill(os.getpid(), signal.SIGKILL)
         if self._fault("stall"):
             time.sleep(600)
+        began = time.thread_time()
+        while self._fault("straggle") and time.thread_time() < began + 0.1:
+            pass
+        loss, gradient = self._loss(batches, loss_tokens)
+        gradient *= self.options.gradient_scale
         loss += self._fault("own_loss")
         if self.options.fault == "nan" and self.trained == self.options.fault_after:
             loss = float("nan")
@@ -105,7 +102,7 @@ class BigramTrainer:
         return self.np.linalg.norm(self.weights)
 
     def barrier(self):
-        self._sum(self.np.zeros(1))
+        self._all_reduce(self.np.zeros(1))
 
     def save(self, folder):
         self.np.save(folder / f"weights{self.rank.rank}.npy", self.weights)
@@ -136,10 +133,10 @@ class BigramTrainer:
             odds[np.arange(len(labels)), labels] -= 1
             np.add.at(gradient[0], inputs, odds @ head)
             gradient[1] += odds.T @ embedding[inputs]
-        total = self._sum(np.append(gradient, loss)) / loss_tokens
+        total = self._all_reduce(np.append(gradient, loss)) / loss_tokens
         return total[-1], total[:-1].reshape(gradient.shape)
 
-    def _sum(self, values):
+    def _all_reduce(self, values):
         if self.rank.world_size == 1:
             return values
         number, folder = next(self.exchanges), self.rank.rendezvous

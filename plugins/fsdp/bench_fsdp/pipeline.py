@@ -97,8 +97,6 @@ class Pipeline:
         self._scale, self._losses = scale or 1.0, []
         run = self.schedule.eval if scale is None else self.schedule.step
         run(*[inputs] * self._first, labels=labels, target=labels, return_outputs=False)
-        if scale is not None and self._tied:
-            self._sum_tied_gradients(*self._tied)
         return self._losses
 
     def _scale_loss(self, loss: Tensor, _labels: Tensor) -> Tensor:
@@ -106,8 +104,11 @@ class Pipeline:
         return loss * self._scale
 
     @torch.no_grad()
-    def _sum_tied_gradients(self, weight: Tensor, ends: dist.ProcessGroup) -> None:
-        """Both copies get the sum, and so take the same update."""
+    def sum_tied_gradients(self) -> None:
+        """Both copies get the sum, and so take the same update. Under tp, once both are split."""
+        if self._tied is None:
+            return
+        weight, ends = self._tied
         gradient = local(weight.grad)
         total = gradient.to(self._device)  # The same tensor, unless it is offloaded.
         dist.all_reduce(total, group=ends)

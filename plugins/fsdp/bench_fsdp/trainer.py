@@ -91,6 +91,8 @@ class FsdpTrainer:
         workload = self._job.workload
         # Every strategy averages gradients over dp, and the loss is a sum over it.
         losses = self._run(batches, scale=workload.dp / loss_tokens)
+        if self._pipeline:
+            self._pipeline.sum_tied_gradients()
         with self._updating():
             squares = self._updater.gradient_squares()
         totals = self._sum_over_ranks(losses, squares)
