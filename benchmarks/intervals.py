@@ -22,7 +22,6 @@ from scipy.signal import lfilter
 
 from bench_specs import Step
 from benchmarks.common import bench, machine, register_plugin
-from corecli.analysis.processes import measured_seconds
 from corecli.analysis.uncertainty import interval, speed_uncertainty
 from corecli.results.store import read_run
 
@@ -39,7 +38,7 @@ def trial(folder: Path, arms: list[str], options: argparse.Namespace) -> dict[st
     (compared,) = bench(folder, "compare", paths["fsdp"], *(paths[arm] for arm in arms))
     found = dict(zip(arms, compared["candidates"], strict=True))
     print(*(f"{a} {c['speed_ratio']:.3f} {c['speed']}" for a, c in found.items()), file=sys.stderr)
-    return found | {"fsdp": measured_seconds(read_run(Path(paths["fsdp"])).steps())}
+    return found | {"fsdp": read_run(Path(paths["fsdp"])).curve().measured_seconds()}
 
 
 def measure(counts: dict[str, int], options: argparse.Namespace) -> None:

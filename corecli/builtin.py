@@ -8,6 +8,7 @@ from bench_specs import (
     Job,
     Launcher,
     LayoutCosts,
+    LogReader,
     UpcomingStep,
     Workload,
     hookimpl,
@@ -30,6 +31,13 @@ def bench_devices() -> list[Device]:
 @hookimpl
 def bench_launchers() -> list[Launcher]:
     return [LocalLauncher(), TorchrunLauncher(), SlurmLauncher()]
+
+
+@hookimpl
+def bench_log_readers() -> list[type[LogReader]]:
+    from corecli.infinimetrics.reader import InfiniMetricsResult
+
+    return [InfiniMetricsResult]
 
 
 @hookimpl

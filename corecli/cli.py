@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bench_specs import BenchError
-from corecli.commands import compare, data, export, layout, model, plugins, run, show
+from corecli.commands import compare, data, export, layout, logs, model, plugins, run, show
 from corecli.commands import list as list_command
 from corecli.output import stderr
 
@@ -24,6 +24,8 @@ app.command("compare")(compare.compare)
 app.command("list")(list_command.list_runs)
 app.command("show")(show.show)
 app.command("export")(export.export)
+app.command("import")(logs.import_logs)
+app.command("record", context_settings={"allow_interspersed_args": False})(logs.record)
 app.command("model")(model.model)
 app.add_typer(data.app, name="data")
 app.add_typer(layout.app, name="layout")

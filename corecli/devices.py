@@ -4,12 +4,15 @@ import resource
 import sys
 from pathlib import Path
 
-from bench_specs import Device, Memory, Precision, Runtime
+from bench_specs import Device, DeviceInfo, Memory, Precision, Runtime
 
 
 class Cpu(Device):
     name = kind = "cpu"
     backend = "gloo"
+
+    def look(self) -> DeviceInfo:
+        return DeviceInfo()
 
     def memory(self, runtime: Runtime) -> Memory:
         return Memory(peak_bytes=_resident_peak(), source="resident")
@@ -20,6 +23,11 @@ class Cuda(Device):
     backend = "nccl"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     priority = 10
+
+    def look(self) -> DeviceInfo | None:
+        from corecli.metrics.nvml import visible_cards
+
+        return visible_cards()
 
     def peak_tflops(self, model: str, precision: Precision) -> float | None:
         from corecli.metrics.peaks import datasheet_peak

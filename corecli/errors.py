@@ -1,6 +1,7 @@
 """Turning errors into one-line messages."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 from bench_specs import BenchError
@@ -20,3 +21,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word, choices, n=1):
         return f"; did you mean {near[0]}?"
     return f"; choose from {', '.join(choices)}." if choices else "."
+
+
+def ending(code: int) -> str:
+    """What a process did, given its exit code."""
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}"

@@ -1,11 +1,13 @@
 """Reasons to distrust a run's speed or MFU, each with its remedy."""
 
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from statistics import mean, median, median_low, stdev
 
-from bench_specs.result import Result, Step
-from corecli.analysis.processes import measured_seconds
+import numpy as np
+
+from bench_specs.result import Result
+from corecli.analysis.curve import Curve, Floats, Steps
 from corecli.analysis.uncertainty import MIN_STEPS
 
 # Steps on a quiet machine vary by about 2%. The limits sit far above that, so that a warning is
@@ -19,24 +21,25 @@ OUTLIER_SIGMAS = 5
 STRAGGLING = 0.20
 
 
-def timing_warnings(result: Result, steps: Sequence[Step]) -> list[str]:
+def timing_warnings(result: Result, steps: Steps) -> list[str]:
     """Call it after `summarize`."""
-    repeats = measured_seconds(steps)
+    curve = Curve.of(steps)
+    repeats = curve.measured_seconds()
     judged = [seconds for seconds in repeats if len(seconds) >= MIN_STEPS]
     # A cold start also looks like drift, and both look like noise: name the likeliest cause only.
     unsteady = (_cold_start(result, judged) or _drift(judged)) if judged else None
     found = (
-        _nothing_measured(result, steps) if not repeats else unsteady or _noise(result, repeats),
+        _nothing_measured(result, curve) if not repeats else unsteady or _noise(result, repeats),
         _oversubscribed(result) or _straggler(result),
         _mfu(result),
     )
     return [warning for warning in found if warning]
 
 
-def _nothing_measured(result: Result, steps: Sequence[Step]) -> str | None:
+def _nothing_measured(result: Result, curve: Curve) -> str | None:
     if result.status != "ok":
         return None
-    if not any(step.warmup and not step.inherited for step in steps):
+    if not (curve.flag("warmup") & ~curve.flag("inherited")).any():
         return "No step was trained, so there is no speed; skip fewer steps or raise --steps."
     return (
         "Every trained step was warm-up, so there is no speed; "
@@ -44,31 +47,35 @@ def _nothing_measured(result: Result, steps: Sequence[Step]) -> str | None:
     )
 
 
-def _jitter(seconds: Sequence[float]) -> float:
+def _middle(values: Floats) -> float:
+    return float(np.median(values))
+
+
+def _jitter(seconds: Floats) -> float:
     """The steps' standard deviation, estimated so that outliers and trends do not inflate it."""
-    return 1.05 * median(abs(b - a) for a, b in pairwise(seconds))
+    return 1.05 * _middle(np.abs(np.diff(seconds)))
 
 
-def _cold_start(result: Result, repeats: Sequence[Sequence[float]]) -> str | None:
-    def cold_steps(seconds: Sequence[float]) -> int:
-        usual = median(seconds)
+def _cold_start(result: Result, repeats: Sequence[Floats]) -> str | None:
+    def cold_steps(seconds: Floats) -> int:
+        usual = _middle(seconds)
         limit = usual + max(COLD_STEP * usual, OUTLIER_SIGMAS * _jitter(seconds))
         count = len(list(takewhile(lambda value: value > limit, seconds)))
-        return count if seconds[0] > max(seconds[count:]) else 0
+        return count if seconds[0] > seconds[count:].max() else 0
 
     if not (cold := median_low(cold_steps(seconds) for seconds in repeats)):
         return None
-    factor = median(seconds[0] / median(seconds) for seconds in repeats)
+    factor = median(seconds[0] / _middle(seconds) for seconds in repeats)
     return (
         f"The warm-up is too short: the first measured step took {factor:.1f} times the median; "
         f"use --warmup-steps {result.workload.get('warmup_steps', 0) + cold}."
     )
 
 
-def _drift(repeats: Sequence[Sequence[float]]) -> str | None:
-    def change(seconds: Sequence[float]) -> float:
+def _drift(repeats: Sequence[Floats]) -> str | None:
+    def change(seconds: Floats) -> float:
         third = len(seconds) // 3
-        early, late = median(seconds[:third]), median(seconds[-third:])
+        early, late = _middle(seconds[:third]), _middle(seconds[-third:])
         chance = OUTLIER_SIGMAS * _jitter(seconds) * (2 / third) ** 0.5
         return late / early - 1 if abs(late - early) > chance else 0.0
 
@@ -86,12 +93,14 @@ def _drift(repeats: Sequence[Sequence[float]]) -> str | None:
     return None
 
 
-def _noise(result: Result, repeats: Sequence[Sequence[float]]) -> str | None:
+def _noise(result: Result, repeats: Sequence[Floats]) -> str | None:
     bounds = result.summary.tokens_per_second_interval
     if not bounds or (width := (bounds[1] / bounds[0]) ** 0.5 - 1) <= WIDE_INTERVAL:
         return None
-    means = [mean(seconds) for seconds in repeats]
-    within = [stdev(seconds) / mean(seconds) for seconds in repeats if len(seconds) > 1]
+    means = [float(seconds.mean()) for seconds in repeats]
+    within = [
+        float(seconds.std(ddof=1) / seconds.mean()) for seconds in repeats if len(seconds) > 1
+    ]
     if within and median(within) > STEP_NOISE:
         cause, flag = f"step times vary by {median(within):.0%}", "--steps"
     elif len(means) > 1 and stdev(means) / mean(means) > PROCESS_NOISE:

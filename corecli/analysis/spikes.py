@@ -9,7 +9,7 @@ import math
 import os
 import shlex
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -36,13 +36,13 @@ class Spike(Document):
     """The loss just before; absent if the spike starts the run."""
 
 
-def find_spikes(steps: Sequence[Step]) -> list[Spike]:
+def find_spikes(steps: Iterable[Step]) -> list[Spike]:
     """In time order. Repeats do the same work, so only the first is read."""
     spikes: list[Spike] = []
     history: deque[float] = deque(maxlen=_NOISE_STEPS)
     spike, ceiling, length, previous = None, math.inf, 0, 0
     for step in steps:
-        if step.loss is None or step.repeat != steps[0].repeat:
+        if step.loss is None or (step.repeat or 1) > 1:
             continue
         loss, finite = step.loss, math.isfinite(step.loss)
         # A log's step numbers go back where its trainer was restarted.
@@ -57,12 +57,17 @@ def find_spikes(steps: Sequence[Step]) -> list[Spike]:
             continue
         spike = None
         baseline = median(list(history)[-_BASELINE_STEPS:]) if history else None
-        margin = _margin(history, baseline or 0.0)
+        # The full margin is costly, and never less than this share.
+        calm = baseline is not None and loss <= baseline + _LEAST_RISE * abs(baseline)
+        margin = math.inf if calm and finite else _margin(history, baseline or 0.0)
         if finite and (baseline is None or loss <= baseline + margin):
             history.append(loss)
             continue
         spike = Spike(
-            first_step=step.step, last_step=step.step, peak_loss=loss, baseline_loss=baseline
+            first_step=step.step - (step.span or 1) + 1,
+            last_step=step.step,
+            peak_loss=loss,
+            baseline_loss=baseline,
         )
         spikes.append(spike)
         ceiling, length = (baseline or 0.0) + margin / 2, 1

@@ -4,16 +4,26 @@ import csv
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TextIO
 
 from bench_specs import Result, Step
 from corecli.analysis.summary import perplexity
+from corecli.results.store import StoredRun
 
 # A formula, or what a spreadsheet would turn into a number, a date or a truth value: a digest
 # such as 1234e567, or the steps 3-5.
 _NOT_READ_AS_TEXT = re.compile(
     r"[\t\r\n'].*|\s*[=+\-@].*|(?=.*\d)[\d\s.,:/%$()e+-]+|true|false", re.DOTALL | re.IGNORECASE
 )
+
+
+def export(run: StoredRun, output: Path) -> tuple[Path, int]:
+    steps = run.steps()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with output.open("w", encoding="utf-8", newline="") as file:
+        write_csv(run.result, steps, file)
+    return output, len(steps)
 
 
 def write_csv(result: Result, steps: Sequence[Step], file: TextIO) -> None:

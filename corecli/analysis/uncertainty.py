@@ -5,14 +5,11 @@ fixed by the workload: only the times are noisy.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
-from bench_specs.result import Step
-from corecli.analysis.processes import by_repeat
+from corecli.analysis.curve import Curve, Floats, Steps
 
 MIN_STEPS = 8
 """The fewest measured steps from which a single process gives an interval."""
@@ -29,22 +26,28 @@ class Uncertainty:
     processes: int
 
 
-def speed_uncertainty(steps: Sequence[Step]) -> Uncertainty | None:
+def speed_uncertainty(steps: Steps) -> Uncertainty | None:
     """From the spread between repeats, or within the only one. None with too few steps."""
-    repeats = [
-        [(s.seconds, s.tokens) for s in repeat if s.measured and s.seconds and s.tokens]
-        for repeat in by_repeat(steps)
-    ]
-    repeats = [repeat for repeat in repeats if repeat]
+    curve = Curve.of(steps)
+    usable, seconds, tokens = (
+        curve.measured & curve.flag("tokens"),
+        curve["seconds"],
+        curve["tokens"],
+    )
+    repeats = [own for repeat in curve.repeats() if (own := repeat & usable).any()]
     if len(repeats) > 1:
-        return _between_processes(repeats)
-    if repeats and len(repeats[0]) >= MIN_STEPS:
-        return _within_process([seconds for seconds, _ in repeats[0]])
+        return _between_processes(
+            *(np.array([v[r].sum() for r in repeats]) for v in (seconds, tokens))
+        )
+    if repeats and repeats[0].sum() >= MIN_STEPS:
+        return _within_process(seconds[repeats[0]])
     return None
 
 
 def interval(estimate: float, *parts: Uncertainty) -> tuple[float, float]:
     """The interval of a speed (one part) or of a ratio of two, by Welch's degrees of freedom."""
+    from scipy.special import stdtrit
+
     variance = sum(part.variance for part in parts)
     if variance == 0:
         return estimate, estimate
@@ -53,15 +56,14 @@ def interval(estimate: float, *parts: Uncertainty) -> tuple[float, float]:
     return estimate / factor, estimate * factor
 
 
-def _between_processes(repeats: Sequence[Sequence[tuple[float, int]]]) -> Uncertainty:
+def _between_processes(seconds: Floats, tokens: Floats) -> Uncertainty:
     """Processes are independent, so their spread holds all the noise, however steps correlate."""
-    seconds, tokens = np.array([np.sum(repeat, axis=0) for repeat in repeats]).T
     residuals = seconds / seconds.mean() - tokens / tokens.mean()
-    count = len(repeats)
+    count = len(seconds)
     return Uncertainty(float(residuals.var(ddof=1)) / count, count - 1, count)
 
 
-def _within_process(seconds: Sequence[float]) -> Uncertainty:
+def _within_process(seconds: Floats) -> Uncertainty:
     """The mean's variance, from the slowest cosine components of the series.
 
     Slow components vary as the mean does even where neighbouring steps correlate, and each gives
@@ -69,12 +71,13 @@ def _within_process(seconds: Sequence[float]) -> Uncertainty:
     AR(1) fit supplies.
     """
     count = len(seconds)
-    noise = np.array(seconds) / np.mean(seconds) - 1
+    noise = seconds / seconds.mean() - 1
     components = min(max(3, count // 12), 30)
     if not noise.any():
         return Uncertainty(0.0, components, 1)
     frequencies = np.pi * np.arange(1, components + 1) / count
-    power = 2 * np.mean(np.cos(np.outer(frequencies, np.arange(count) + 0.5)) * noise, axis=1) ** 2
+    middles = np.arange(count) + 0.5
+    power = 2 * np.array([np.cos(each * middles) @ noise / count for each in frequencies]) ** 2
     lag_one = float(noise[1:] @ noise[:-1] / (noise @ noise))
     rho = min(max(lag_one, 0.0), _MAX_CORRELATION)
     shortfall = (1 + rho**2 - 2 * rho * np.cos(frequencies)) / (1 - rho) ** 2

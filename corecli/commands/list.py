@@ -14,7 +14,7 @@ def list_runs(
     as_json: JsonFlag = False,
 ) -> None:
     """List the stored results, oldest first."""
-    from corecli.results.describe import parallelism
+    from corecli.results.describe import model_name, parallelism
     from corecli.results.store import Store
 
     runs = [run for run in Store(results).all() if tag is None or tag in run.result.tags]
@@ -32,7 +32,7 @@ def list_runs(
         listing.add_row(
             result.run_id,
             result.status,
-            result.workload["model"]["name"].rpartition("/")[2],
+            model_name(result.workload).rpartition("/")[2],
             parallelism(result.workload),
             "" if summary.tokens_per_second is None else f"{summary.tokens_per_second:,.0f}",
             "" if summary.final_loss is None else f"{summary.final_loss:.4f}",

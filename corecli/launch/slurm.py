@@ -8,8 +8,7 @@ import sys
 import time
 from typing import Any
 
-from bench_specs import BenchError, Job, Launch, Launcher, Options, Ranks, UnsupportedError
-from corecli.launch.options import Words
+from bench_specs import BenchError, Job, Launch, Launcher, Options, Ranks, UnsupportedError, Words
 from corecli.launch.processes import Processes, exports, inherited_environment
 
 _CANCELLED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE")

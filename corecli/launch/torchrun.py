@@ -7,18 +7,21 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from bench_specs import Job, Launch, Launcher, Options, Ranks, UnsupportedError, Workload
+from bench_specs import Job, Launch, Launcher, Options, Ranks, UnsupportedError, Words, Workload
 from corecli.launch.local import on_loopback
-from corecli.launch.options import Items, Words
 from corecli.launch.processes import LOOPBACK, Processes, exports, free_port
 
 _USUAL_PORT = 29500
 
 
+def _split(given: Any) -> Any:
+    return [host.strip() for host in given.split(",")] if isinstance(given, str) else given
+
+
 class TorchrunOptions(Options):
-    hosts: Items = ()
+    hosts: Annotated[tuple[str, ...], BeforeValidator(_split)] = ()
     """One name for each node. Default: this machine alone."""
     connect: Words = ("ssh", "-o", "BatchMode=yes", "{host}")
     """What runs a command on `{host}`, and passes its standard input on."""

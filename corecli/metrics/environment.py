@@ -23,7 +23,7 @@ def portable_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in (*names, "PYTHONPATH") if name in os.environ}
 
 
-def describe_environment(device: DeviceInfo, threads: int) -> Environment:
+def describe_environment(device: DeviceInfo, threads: int | None) -> Environment:
     wanted, system = _wanted(), platform.uname()
     return Environment(
         hostname=system.node or None,

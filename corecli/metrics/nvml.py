@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from bench_specs import Collector, UnsupportedError
+from bench_specs import Collector, DeviceInfo, UnsupportedError
 from corecli.metrics.cuda_order import Card, cards_of_run
 
 # Series: one card's reading in the series' unit, and how the cards' readings are joined.
@@ -54,6 +54,22 @@ class NvmlCollector(Collector):
 
     def stop(self) -> None:
         pynvml.nvmlShutdown()
+
+
+def visible_cards() -> DeviceInfo | None:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        names, visible = [card.name for card in _cards()], os.environ.get("CUDA_VISIBLE_DEVICES")
+    finally:
+        pynvml.nvmlShutdown()
+    listed = names if visible is None else [e for e in visible.split(",") if e not in ("", "-1")]
+    count = min(len(names), len(listed))
+    return (
+        DeviceInfo(model=names[0] if len(set(names)) == 1 else None, count=count) if count else None
+    )
 
 
 def _cards() -> list[Card]:

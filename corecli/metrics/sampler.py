@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bench_specs.collector import Collector
-from bench_specs.result import MetricSummary, Step
-from corecli.analysis.processes import wall_spans
+from bench_specs.result import MetricSummary
+from corecli.analysis.curve import Curve, Steps
 
 SHORTEST_PERIOD = 0.2
 LONGEST_PERIOD = 5.0
@@ -86,9 +86,9 @@ class Sampler:
             period = min(max(SHORTEST_PERIOD, (time.monotonic() - began) / 300), LONGEST_PERIOD)
 
 
-def summarize_metrics(path: Path, steps: Sequence[Step]) -> dict[str, MetricSummary]:
+def summarize_metrics(path: Path, steps: Steps) -> dict[str, MetricSummary]:
     """Each series over the measured steps and their gaps. One with no sample there is absent."""
-    windows = _joined(wall_spans(steps))
+    windows = _joined(Curve.of(steps).wall_spans())
     ends = [end for _, end in windows]
     last_seen: dict[str, float] = {}
     series: dict[str, list[tuple[float, float]]] = {}
@@ -110,9 +110,9 @@ def summarize_metrics(path: Path, steps: Sequence[Step]) -> dict[str, MetricSumm
     }
 
 
-def _joined(spans: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+def _joined(spans: Iterable[Sequence[float]]) -> list[tuple[float, float]]:
     windows: list[tuple[float, float]] = []
-    for start, end in spans:
+    for start, end in (map(float, span) for span in spans):
         if windows and start <= windows[-1][1]:
             start = windows.pop()[0]
         windows.append((start, end))

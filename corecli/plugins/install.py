@@ -19,15 +19,16 @@ def first_party() -> dict[str, str]:
 def install_command(name: str, python: str = sys.executable) -> str:
     """Installs the first-party plugin `name`, from wherever the core came."""
     core, extra = distribution("bench-core"), first_party()[name]
+    extra = extra and f"[{extra}]"
     url, editable = _origin(core)
     if url.startswith("git+"):
-        plugin = [f"bench-{name}[{extra}] @ {url}#subdirectory=plugins/{name}"]
+        plugin = [f"bench-{name}{extra} @ {url}#subdirectory=plugins/{name}"]
         return _pip(python, [*_requirement(core), *plugin])
     checkout = _path(url)
     if checkout is None or not (checkout / "plugins" / name).is_dir():
-        command = _pip(python, [".", f"./plugins/{name}[{extra}]"])
+        command = _pip(python, [".", f"./plugins/{name}{extra}"])
         return f"{command}  # in a checkout of bench"
-    plugin = ["-e"] * editable + [f"{checkout}/plugins/{name}[{extra}]"]
+    plugin = ["-e"] * editable + [f"{checkout}/plugins/{name}{extra}"]
     return _pip(python, [*_requirement(core), *plugin])
 
 

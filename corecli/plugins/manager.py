@@ -14,6 +14,7 @@ from bench_specs import (
     Job,
     Launcher,
     LayoutCosts,
+    LogReader,
     Options,
     PipelineLayout,
     Trainer,
@@ -98,6 +99,9 @@ class Plugins:
                 warnings.append(f"The collectors of {hook.plugin_name} were dropped: {cause}")
         return found
 
+    def log_readers(self) -> dict[str, type[LogReader]]:
+        return {kind.name: kind for answer in self._hook.bench_log_readers() for kind in answer}
+
     def trainer_metrics(self, framework: str, trainer: Trainer[Any]) -> dict[str, float]:
         answers = self._hook.bench_trainer_metrics(framework=framework, trainer=trainer)
         return {name: float(value) for answer in answers for name, value in answer.items()}
@@ -105,8 +109,10 @@ class Plugins:
     def skip_step(self, upcoming: UpcomingStep) -> str | None:
         return cast("str | None", self._hook.bench_skip_step(upcoming=upcoming))
 
-    def format_skip(self, framework: str, intervals: Intervals) -> str | None:
-        answer = self._hook.bench_format_skip(framework=framework, intervals=intervals)
+    def format_skip(self, framework: str, intervals: Intervals, version: str | None) -> str | None:
+        answer = self._hook.bench_format_skip(
+            framework=framework, intervals=intervals, version=version
+        )
         return cast("str | None", answer)
 
     def format_layout(self, syntax: str, layout: PipelineLayout, pp: int) -> str | None:

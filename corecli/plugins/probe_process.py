@@ -6,7 +6,7 @@ import traceback
 from importlib.metadata import version
 from pathlib import Path
 
-from bench_specs import DeviceInfo, FrameworkInfo
+from bench_specs import DeviceInfo, FrameworkInfo, ScriptFramework
 from bench_specs.base import Document
 from corecli.errors import describe_error
 from corecli.plugins.manager import get_plugins
@@ -36,7 +36,7 @@ def _ask(name: str, probe: Probe) -> None:
     require_usable(framework)
     probe.framework = framework.probe()
     probe.plugin_version = plugins.owner(framework).version
-    for device in plugins.devices.values():
+    for device in () if isinstance(framework, ScriptFramework) else plugins.devices.values():
         try:
             device.prepare()
             if info := device.detect(framework.runtime(device.kind)):

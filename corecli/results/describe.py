@@ -19,7 +19,8 @@ def print_summary(run: StoredRun, console: Console) -> None:
     result = run.result
     for rows in (_setting(result), _speed(result.summary), _training(result)):
         for name, value in rows:
-            console.print(Text.assemble((f"{name:<13}", "bold"), value))
+            if value:
+                console.print(Text.assemble((f"{name:<13}", "bold"), value))
     if result.pipeline:
         console.print()
         _print_load(result.pipeline, console)
@@ -38,22 +39,40 @@ def stack_lines(result: Result) -> Iterator[str]:
             yield from (f"  {frame}" for frame in stall.stack)
 
 
-def parallelism(workload: dict[str, object]) -> str:
-    axes = [f"{axis} {workload[axis]}" for axis in ("dp", "tp", "pp", "vpp") if workload[axis] != 1]
-    return ", ".join(axes) or "1 rank"
+def parallelism(workload: dict[str, Any]) -> str:
+    if "dp" not in workload:
+        return f"{workload['devices']} devices" if "devices" in workload else ""
+    sizes = {axis: workload.get(axis, 1) for axis in ("dp", "cp", "tp", "pp", "vpp", "ep")}
+    return ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size != 1) or "1 rank"
+
+
+def model_name(workload: dict[str, Any]) -> str:
+    return str(workload.get("model", {}).get("name", ""))
+
+
+def _listed(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)
 
 
 def _setting(result: Result) -> Rows:
+    """A log's result has only some of the keys."""
     workload, framework, environment = result.workload, result.framework, result.environment
-    yield "run", f"{result.run_id}: {result.status}" + (f", {result.error}" if result.error else "")
+    get, size = workload.get, result.summary.parameters
+    yield "run", _listed(f"{result.run_id}: {result.status}", result.error)
     yield "framework", f"{framework.name} {framework.version or ''}".strip()
-    size = f", {result.summary.parameters:,} parameters" if result.summary.parameters else ""
-    yield "model", f"{workload['model']['name']}{size}, {workload['weights']} weights"
-    batch = f"{workload['global_batch']} × {workload['seq_len']} tokens a step"
-    yield "data", f"{workload['data']}, {batch}, micro-batch {workload['micro_batch']}"
+    if result.log:
+        yield "log", _listed(result.log.format, result.log.source)
+    weights = result.work_id and f"{workload['weights']} weights"
+    yield "model", _listed(model_name(workload), size and f"{size:,} parameters", weights)
+    samples, length = get("global_batch"), get("seq_len")
+    batch = samples and (f"{samples} × {length} tokens" if length else f"{samples} samples")
+    micro_batch = get("micro_batch") and f"micro-batch {get('micro_batch')}"
+    yield "data", _listed(result.work_id and get("data"), batch and f"{batch} a step", micro_batch)
     hardware = (environment.device and environment.device.model) or environment.cpu
-    device = workload["device"] + (f" ({hardware})" if hardware else "")
-    yield "device", f"{device}, {parallelism(workload)}, {workload['precision']}"
+    device = (
+        f"{get('device')} ({hardware})" if get("device") and hardware else get("device", hardware)
+    )
+    yield "device", _listed(device, parallelism(workload), get("precision"))
     if result.nodes:
         yield "nodes", ", ".join(node.hostname or "?" for node in result.nodes)
     if result.work_id:
@@ -63,11 +82,17 @@ def _setting(result: Result) -> Rows:
 
 
 def _speed(summary: Summary) -> Rows:
-    if summary.tokens_per_second:
-        speed = f"{summary.tokens_per_second:,.0f} tokens/s"
-        if interval := summary.tokens_per_second_interval:
-            speed += f" (95%: {interval[0]:,.0f} to {interval[1]:,.0f})"
-        yield "speed", f"{speed}, {summary.tokens_per_second_per_device:,.0f} per device"
+    speed = summary.tokens_per_second and f"{summary.tokens_per_second:,.0f} tokens/s"
+    if interval := summary.tokens_per_second_interval:
+        speed = f"{speed} (95%: {interval[0]:,.0f} to {interval[1]:,.0f})"
+    each, unit = summary.tokens_per_second_per_device, "" if speed else "tokens/s "
+    samples = not (speed or each) and summary.samples_per_second
+    yield (
+        "speed",
+        _listed(
+            speed, each and f"{each:,.0f} {unit}per device", samples and f"{samples:,.4g} samples/s"
+        ),
+    )
     if times := summary.step_seconds:
         spread = f"5% to 95%: {times.p5 * 1e3:,.1f} to {times.p95 * 1e3:,.1f} ms"
         count = f"{summary.measured_steps} measured steps"
@@ -75,7 +100,7 @@ def _speed(summary: Summary) -> Rows:
     if summary.padding_fraction:
         yield "padding", f"{summary.padding_fraction:.1%} of positions, not counted as tokens"
     if summary.tflops_per_device:
-        compute = f"{summary.tflops_per_device:.3g} TFLOP/s per device ({summary.flops_convention})"
+        compute = f"{summary.tflops_per_device:.4g} TFLOP/s per device ({summary.flops_convention})"
         if summary.mfu:
             compute += (
                 f", MFU {summary.mfu:.1%} of {summary.peak_tflops:.4g} ({summary.peak_source})"
@@ -95,10 +120,13 @@ def _training(result: Result) -> Rows:
         yield "eval loss", f"{summary.final_eval_loss:.4f}"
     if summary.trained_steps is not None:
         steps = f"{summary.trained_steps} trained, {summary.skipped_steps} skipped"
-        yield "steps", f"{steps}; {summary.trained_tokens or 0:,} tokens trained"
+        tokens = summary.trained_tokens
+        yield "steps", steps if tokens is None else f"{steps}; {tokens:,} tokens trained"
     for span in result.skipped or ():
         steps = format_intervals(((span.first_step, span.last_step),))
-        yield "skipped", f"{steps} (samples {span.first_sample}-{span.last_sample}): {span.reason}"
+        if span.last_sample is not None:
+            steps += f" (samples {span.first_sample}-{span.last_sample})"
+        yield "skipped", f"{steps}: {span.reason}"
     if result.checkpoints:
         yield "checkpoints", "after steps " + ", ".join(map(str, result.checkpoints))
     if origin := result.resumed_from:

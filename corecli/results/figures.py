@@ -1,39 +1,54 @@
 """Everything in a result that follows from its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, Self
 
 from bench_specs import Result, Step
 from bench_specs.result import SkippedSteps
+from corecli.analysis.curve import Curve
 from corecli.analysis.summary import summarize
 from corecli.metrics.sampler import metrics_files, summarize_metrics
 from corecli.plugins.manager import get_plugins
 from corecli.results.store import own_checkpoints
 
 
-def fill_figures(result: Result, steps: Sequence[Step], folder: Path) -> None:
-    result.skipped = _skipped(steps, result.workload["global_batch"]) or None
-    result.checkpoints = list(own_checkpoints(folder)) or None
-    nodes = [summarize_metrics(file, steps) for file in metrics_files(folder)]
-    result.metrics = {name: each for series in nodes for name, each in series.items()} or None
-    summarize(result, steps, get_plugins().devices.get(result.workload["device"]))
+class Tally:
+    """What is kept in memory of the steps as they pass."""
+
+    def __init__(self) -> None:
+        self.curve = Curve()
+        self.skips: list[tuple[int, int, str]] = []
+
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> Self:
+        tally = cls()
+        for step in steps:
+            tally.add(vars(step))
+        return tally
+
+    def add(self, fields: Mapping[str, Any]) -> None:
+        self.curve.add(fields)
+        if fields.get("skipped") and (fields.get("repeat") or 1) == 1:
+            step, reason, skips = fields["step"], fields.get("skip_reason") or "", self.skips
+            follows = skips and skips[-1][1:] == (step - 1, reason)
+            skips.append((skips.pop()[0] if follows else step, step, reason))
 
 
-def _skipped(steps: Sequence[Step], global_batch: int) -> list[SkippedSteps]:
-    spans: list[SkippedSteps] = []
-    for step in steps:
-        if not step.skipped or (step.repeat or 1) > 1:
-            continue
-        number, reason = step.step, step.skip_reason or ""
-        follows = spans and spans[-1].last_step == number - 1 and spans[-1].reason == reason
-        first = spans.pop().first_step if follows else number
-        spans.append(
-            SkippedSteps(
-                first_step=first,
-                last_step=number,
-                first_sample=(first - 1) * global_batch,
-                last_sample=number * global_batch - 1,
-                reason=reason,
-            )
+def fill_figures(result: Result, tally: Tally, folder: Path) -> None:
+    # Another trainer has its own order of samples.
+    batch = result.workload["global_batch"] if result.work_id else None
+    result.skipped = [
+        SkippedSteps(
+            first_step=first,
+            last_step=last,
+            first_sample=batch and (first - 1) * batch,
+            last_sample=batch and last * batch - 1,
+            reason=reason,
         )
-    return spans
+        for first, last, reason in tally.skips
+    ] or None
+    result.checkpoints = list(own_checkpoints(folder)) or None
+    nodes = [summarize_metrics(file, tally.curve) for file in metrics_files(folder)]
+    result.metrics = {name: each for series in nodes for name, each in series.items()} or None
+    summarize(result, tally.curve, get_plugins().devices.get(result.workload.get("device", "")))

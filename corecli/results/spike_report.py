@@ -36,13 +36,14 @@ class SpikeReport(Document):
 
 
 def spike_report(run: StoredRun) -> SpikeReport | None:
-    if not (spikes := find_spikes(run.steps())):
+    if not (spikes := find_spikes(run.each_step())):
         return None
     steps = merge_intervals((spike.first_step, spike.last_step) for spike in spikes)
+    framework = run.result.framework
     look = ["bench", "data", "show", "--run", str(run.path), "--steps", format_intervals(steps)]
     return SpikeReport(
         spikes=spikes,
         data_command=shlex.join(look) if run.result.work_id else None,
         rollback_command=rollback_command(run, spikes),
-        framework_skip=get_plugins().format_skip(run.result.framework.name, steps),
+        framework_skip=get_plugins().format_skip(framework.name, steps, framework.version),
     )

@@ -1,16 +1,23 @@
 """Finding and reading stored results."""
 
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from bench_specs import InputError, Result, Step
 from bench_specs.result import SCHEMA_VERSION
 from corecli.files import is_locked
 from corecli.output import warn
+
+if TYPE_CHECKING:
+    from corecli.analysis.curve import Curve
+
+T = TypeVar("T")
 
 RESULT_FILE = "result.json"
 STEPS_FILE = "steps.jsonl"
@@ -25,19 +32,34 @@ class StoredRun:
     result: Result
 
     def steps(self) -> list[Step]:
+        return list(self.each_step())
+
+    def each_step(self) -> Iterator[Step]:
+        return self._lines(Step.model_validate_json)
+
+    def curve(self) -> "Curve":
+        """The steps' numbers, at a tenth of the memory of `steps`."""
+        from corecli.analysis.curve import Curve
+
+        try:
+            curve = Curve.of_fields(self._lines(from_json))
+            curve["step"]
+        except (ValueError, TypeError, AttributeError):
+            return Curve.of(self.each_step())  # It is slower, and names the line at fault.
+        return curve
+
+    def _lines(self, parse: Callable[[bytes], T]) -> Iterator[T]:
         """Every whole line of `steps.jsonl`; a crash may have cut the last one off."""
         file = self.path / STEPS_FILE
         if not file.exists():
             raise InputError(f"{self.path} has no {STEPS_FILE}.")
-        steps = []
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    steps.append(Step.model_validate_json(line))
-                except ValidationError:
+                    yield parse(line)
+                except ValueError:
                     if line.endswith(b"\n") and line.strip():
                         raise InputError(f"{file}, line {number}: not a step record.") from None
-        return steps
 
     def checkpoints(self) -> dict[int, Path]:
         """The checkpoint folders by step, those of the runs that this one resumed included."""
@@ -58,17 +80,23 @@ def own_checkpoints(run_folder: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name[5:]), path) for path in names if path.name[5:].isdecimal()))
 
 
+def check_outside_results(output: Path) -> None:
+    stored = output.name in (RESULT_FILE, WORKLOAD_FILE) or output.suffix in (".jsonl", ".log")
+    if stored and output.with_name(RESULT_FILE).exists():
+        raise InputError(f"{output} is part of a stored result; choose another --output.")
+
+
 def read_run(folder: Path) -> StoredRun:
     folder = folder.absolute()
     run = StoredRun(folder, _read_result(folder / RESULT_FILE))
     if run.result.status == "running" and not is_locked(folder / LOCK_FILE):
         run = StoredRun(folder, _read_result(folder / RESULT_FILE))  # It may just have ended.
         if run.result.status == "running":
-            from corecli.results.figures import fill_figures
+            from corecli.results.figures import Tally, fill_figures
 
             run.result.status = "interrupted"
             run.result.error = "bench was killed before the run ended"
-            fill_figures(run.result, run.steps(), folder)
+            fill_figures(run.result, Tally.of(run.each_step()), folder)
     return run
 
 

@@ -5,13 +5,18 @@ import fcntl
 import json
 import secrets
 import shutil
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
 
 from bench_specs import InputError, Result, Step
 from corecli.files import append_whole, write_atomically
 from corecli.results.store import LOCK_FILE, RESULT_FILE, STEPS_FILE, WORKLOAD_FILE
 
+_BATCH = 1000
 _RESERVE = 2**17
 """Bytes that the lock file holds, and gives up so that a full disk still takes the verdict."""
 
@@ -25,6 +30,7 @@ class ResultWriter:
 
     def __init__(self, results: Path, result: Result) -> None:
         self.result = result
+        self._unwritten: list[bytes] = []
         self.path = results.absolute() / result.run_id
         try:
             self.path.mkdir(parents=True)
@@ -40,17 +46,28 @@ class ResultWriter:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
         append_whole(self._lock, secrets.token_bytes(_RESERVE))
         self._steps = (self.path / STEPS_FILE).open("ab", buffering=0)
-        workload = json.dumps(self.result.workload, indent=2)
-        write_atomically(self.path / WORKLOAD_FILE, workload + "\n")
+        if workload := self.result.workload:
+            write_atomically(self.path / WORKLOAD_FILE, json.dumps(workload, indent=2) + "\n")
         self.save()
 
     def add(self, step: Step) -> None:
         append_whole(self._steps, step.to_json().encode() + b"\n")
 
+    def add_fields(self, fields: Mapping[str, Any], flush: bool) -> None:
+        """A step that need not be checked, nor perhaps be on disk at once."""
+        self._unwritten.append(to_json(fields, inf_nan_mode="strings"))
+        if flush or len(self._unwritten) >= _BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        lines, self._unwritten = self._unwritten, []
+        append_whole(self._steps, b"\n".join([*lines, b""]))
+
     def save(self) -> None:
         write_atomically(self.path / RESULT_FILE, self.result.to_json(indent=2) + "\n")
 
     def close(self) -> None:
+        self._flush()
         self._lock.truncate(0)
         self.save()
         self._steps.close()

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from corecli.errors import ending
 from corecli.run.merge import RankState
 
 _OUT_OF_MEMORY = re.compile(
@@ -51,13 +52,6 @@ def disk_is_full(folder: Path) -> str:
 def _full_disk(folder: Path) -> str | None:
     """Then a rank cannot even write down why it failed."""
     return disk_is_full(folder) if shutil.disk_usage(folder).free < _NEARLY_FULL else None
-
-
-def ending(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"was killed by {name}"
 
 
 def _cause(state: RankState) -> str:

@@ -13,6 +13,8 @@ from bench_specs import (
     UnsupportedError,
     Workload,
 )
+from corecli.data.dataset import open_dataset
+from corecli.data.source import DataSource
 from corecli.models.counts import parameters
 from corecli.output import format_bytes
 from corecli.plugins.manager import get_plugins
@@ -52,6 +54,24 @@ def choose_device(workload: Workload, probe: Probe, local: bool) -> str:
             + (f": {cause}" if cause else f"; {hint}." if variable else ".")
         )
     return device.name
+
+
+def look_for_devices() -> dict[str, DeviceInfo]:
+    """What this machine has, where there is no framework to ask."""
+    return {name: info for name, each in get_plugins().devices.items() if (info := each.look())}
+
+
+def check_fed(workload: Workload, data: DataSource) -> None:
+    """A script is fed one file of tokens, which it cuts into samples itself."""
+    name, samples = workload.frameworks[0], open_dataset(data).samples
+    if workload.skip:
+        raise UnsupportedError(f"{name} cannot skip steps.")
+    if open_dataset(data).padded:
+        raise UnsupportedError(f"{name} trains on a stream of tokens, not on padded samples.")
+    if samples is not None and samples < workload.steps * workload.global_batch:
+        raise UnsupportedError(
+            f"{name} cannot wrap round the data's {samples:,} samples; lower --steps."
+        )
 
 
 def check_framework(framework: Framework[Any], job: Job[Any]) -> None:

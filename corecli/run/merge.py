@@ -95,12 +95,13 @@ class Merger:
                 built = Built.model_validate(record["built"])
                 self.ranks[rank] = RankRecord(rank=rank, **built.to_dict())
                 state.work = "a step"
-                if record["environment"]:
-                    self.environments[rank] = Environment.model_validate(record["environment"])
+            case "environment":
+                self.environments[rank] = Environment.model_validate(record["environment"])
             case "done":
-                memory, state.done = record["memory"], True
-                self.ranks[rank].memory = Memory.model_validate(memory) if memory else None
-                self.ranks[rank].metrics = record.get("metrics") or None
+                memory, state.done = record.get("memory"), True
+                if rank in self.ranks:
+                    self.ranks[rank].memory = Memory.model_validate(memory) if memory else None
+                    self.ranks[rank].metrics = record.get("metrics") or None
                 self.warnings += filter(None, [record.get("warning")])
             case "error":
                 state.error, state.error_time = record["message"], record["time"]

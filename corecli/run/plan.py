@@ -1,10 +1,11 @@
 """A plan: one framework's run, checked and ready to start."""
 
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from bench_specs import DeviceInfo, Job, Step, Workload
+from bench_specs import DeviceInfo, Framework, FrameworkOptions, Job, Script, Step, Workload
 from bench_specs.intervals import format_intervals
 from bench_specs.result import FrameworkRecord, Resumed, SweepPoint
 from corecli.data.prepare import prepare_data
@@ -14,11 +15,12 @@ from corecli.metrics.matmul import measure_matmul_tflops
 from corecli.models.weights import WeightsSource, prepare_weights
 from corecli.plugins.manager import get_plugins
 from corecli.plugins.probe import interpreter, probe
+from corecli.plugins.probe_process import Probe
 from corecli.plugins.usability import require_usable
 from corecli.run import checks
 from corecli.worker.job import Start
 from corecli.workload.job import framework_options, make_job
-from corecli.workload.work import describe_work
+from corecli.workload.work import describe_work, work_id
 
 _DEVICE_CHOSEN_HERE = (
     "this machine shows no accelerator, so the ranks use CPUs; "
@@ -33,12 +35,14 @@ class Plan:
     framework: FrameworkRecord
     device: DeviceInfo | None
     """Unknown where the ranks run on other machines."""
-    data: DataSource
-    eval_data: DataSource | None
-    weights: WeightsSource
-    work: dict[str, Any]
     warnings: list[str]
     prediction: dict[str, Any] | None = None
+    script: Script | None = None
+    data: DataSource | None = None
+    """Absent, as are the weights and the work, for a script that brings its own."""
+    eval_data: DataSource | None = None
+    weights: WeightsSource | None = None
+    work: dict[str, Any] | None = None
     measured_peak: float | None = None
     sweep: SweepPoint | None = None
     start: Start | None = None
@@ -52,6 +56,10 @@ class Plan:
         return self.job.workload
 
     @property
+    def work_id(self) -> str | None:
+        return work_id(self.work) if self.work else None
+
+    @property
     def label(self) -> str:
         swept = self.sweep.values if self.sweep else {}
         return " ".join([self.framework.name, *(f"{key}={value}" for key, value in swept.items())])
@@ -59,75 +67,93 @@ class Plan:
 
 def make_plan(workload: Workload, dry_run: bool = False) -> Plan:
     """Check a one-framework workload, cheapest checks first, and settle all that is `auto`."""
-    plugins = get_plugins()
-    framework = plugins.framework(workload.frameworks[0])
-    options = framework_options(workload)
-    checks.check_trainable(workload)
-    launcher = plugins.launcher(workload.launcher)
-    local = launcher.is_local(workload)
+    plugins, options = get_plugins(), framework_options(workload)
+    framework, launcher = (
+        plugins.framework(workload.frameworks[0]),
+        plugins.launcher(workload.launcher),
+    )
+    scripted, local = framework.is_script(options), launcher.is_local(workload)
+    if not scripted:
+        checks.check_trainable(workload)
     if not dry_run:
         launcher.require()
     if workload.device != "auto":
         plugins.device(workload.device)
     if workload.layout != "auto":
         workload.pipeline_layout()
-    if options.python is None:
-        require_usable(framework)
-    data = prepare_data(workload)
-    eval_data = prepare_data(workload, held_out=True) if workload.eval_every else None
-
-    python = interpreter(framework.name, options.python)
-    answer = probe(framework.name, python)
-    threads = workload.threads or max(1, usable_cores() // workload.devices if local else 1)
-    early = [] if local or workload.device != "auto" else [_DEVICE_CHOSEN_HERE]
-    settled = {"device": checks.choose_device(workload, answer, local), "threads": threads}
-    workload = workload.model_copy(
-        update=settled | {"tokenizer": data.tokenizer or workload.tokenizer}
-    )
-    prediction, asked = None, workload
-    unplanned = dry_run and workload.layout == "auto" and workload.layout_cost == "profile"
-    if workload.layout == "auto":
-        from corecli.planning.auto import plan_for_run
-
-        # A profile is itself a run, so a dry run checks the plan by FLOPs in its place.
-        by_flops = workload.model_copy(update={"layout_cost": None})
-        layout, prediction = plan_for_run(by_flops if unplanned else workload)
-        workload = workload.model_copy(update={"layout": layout})
-    job, device = make_job(workload), answer.devices[workload.device] if local else None
-    checks.check_framework(framework, job)
-    launcher.check(job)
-    checks.check_device(workload, device)
-
-    weights = prepare_weights(workload)
-    warnings = [*data.warnings, *(eval_data.warnings if eval_data else ()), *_warnings(workload)]
-    warnings += [
+    python, answer = _ask(framework, options, scripted)
+    warnings = _warnings(workload) + [
         f"{framework.name} could not look for {name} devices: {cause}"
         for name, cause in answer.device_errors.items()
     ]
-    warnings += early if job.device.kind == "cpu" else []
-    warnings += (prediction or {}).get("warnings", [])
-    if unplanned:
-        job, prediction = replace(job, workload=asked), None
-        warnings.append("layout auto is settled by a profile, which a dry run does not start.")
-    measure = workload.peak_tflops == "measure"
-    return Plan(
-        job=job,
-        python=python,
-        framework=FrameworkRecord(
-            name=framework.name,
-            plugin_version=answer.plugin_version,
-            options=options.to_dict(),
-            **(answer.framework.to_dict() if answer.framework else {}),
-        ),
-        device=device,
-        data=data,
-        eval_data=eval_data,
-        weights=weights,
-        work=describe_work(workload, weights.identity, data.identity),
-        warnings=warnings,
-        prediction=prediction,
-        measured_peak=measure_matmul_tflops(threads, workload.precision) if measure else None,
+    device = checks.choose_device(workload, answer, local)
+    if not local and workload.device == "auto" and plugins.device(device).kind == "cpu":
+        warnings.append(_DEVICE_CHOSEN_HERE)
+    threads = workload.threads or max(1, usable_cores() // workload.devices if local else 1)
+    asked = workload.model_copy(update={"device": device, "threads": threads})
+    job, prediction = _place_layers(asked, dry_run)
+    info = answer.devices[device] if local else None
+    checks.check_framework(framework, job)
+    launcher.check(job)
+    checks.check_device(job.workload, info)
+
+    record = FrameworkRecord(
+        name=framework.name,
+        plugin_version=answer.plugin_version,
+        options=options.to_dict(),
+        **(answer.framework.to_dict() if answer.framework else {}),
     )
+    warnings += (prediction or {}).get("warnings", [])
+    plan = Plan(job, python, record, info, warnings, prediction)
+    if scripted:
+        plan.script = framework.script(job, Path("INPUTS"))
+        record.version = plan.script.version
+    if plan.script is None or plan.script.fed:
+        _prepare_inputs(plan)
+    if workload.peak_tflops == "measure":
+        plan.measured_peak = measure_matmul_tflops(threads, workload.precision)
+    if dry_run and asked.layout == "auto" and asked.layout_cost == "profile":
+        plan.job, plan.prediction = replace(job, workload=asked), None
+        warnings.append("layout auto is settled by a profile, which a dry run does not start.")
+    return plan
+
+
+def _ask(framework: Framework[Any], options: FrameworkOptions, scripted: bool) -> tuple[str, Probe]:
+    """The workers' interpreter, and what it knows. A script's own needs nothing of bench."""
+    python = interpreter(framework.name, options.python)
+    if scripted:
+        owner = get_plugins().owner(framework)
+        devices = checks.look_for_devices()
+        return sys.executable, Probe(core_version="", plugin_version=owner.version, devices=devices)
+    if options.python is None:
+        require_usable(framework)
+    return python, probe(framework.name, python)
+
+
+def _place_layers(workload: Workload, dry_run: bool) -> tuple[Job[Any], dict[str, Any] | None]:
+    if workload.layout != "auto":
+        return make_job(workload), None
+    from corecli.planning.auto import plan_for_run
+
+    # A profile is itself a run, so a dry run checks the plan by FLOPs in its place.
+    by_flops = dry_run and workload.layout_cost == "profile"
+    layout, prediction = plan_for_run(
+        workload.model_copy(update={"layout_cost": None} if by_flops else {})
+    )
+    return make_job(workload.model_copy(update={"layout": layout})), prediction
+
+
+def _prepare_inputs(plan: Plan) -> None:
+    workload = plan.workload
+    plan.data = data = prepare_data(workload)
+    plan.eval_data = prepare_data(workload, held_out=True) if workload.eval_every else None
+    if plan.script:
+        checks.check_trainable(workload)
+        checks.check_fed(workload, data)
+    workload = workload.model_copy(update={"tokenizer": data.tokenizer or workload.tokenizer})
+    plan.job, plan.weights = replace(plan.job, workload=workload), prepare_weights(workload)
+    plan.work = describe_work(workload, plan.weights.identity, data.identity)
+    plan.warnings += [*data.warnings, *(plan.eval_data.warnings if plan.eval_data else ())]
 
 
 def _warnings(workload: Workload) -> list[str]:

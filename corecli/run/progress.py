@@ -11,11 +11,12 @@ from corecli.output import stderr
 
 
 @contextmanager
-def progress(label: str, first_step: int, steps: int) -> Iterator[Callable[[Step], None]]:
+def progress(label: str, first_step: int, steps: int | None) -> Iterator[Callable[[Step], None]]:
     """Yields the function to call with each step."""
     if not stderr.is_terminal:
         _line(f"{label}: starting")
-        yield lambda step: _line(f"{label}: step {step.step}/{steps} {_figures(step)}")
+        total = f"/{steps}" if steps else ""
+        yield lambda step: _line(f"{label}: step {step.step}{total} {_figures(step)}")
         return
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -36,15 +37,14 @@ def _line(text: str) -> None:
 
 
 def _figures(step: Step, short: bool = False) -> str:
-    if step.skipped:
-        parts = [f"skipped ({step.skip_reason})"]
-    else:
-        speed = (step.tokens or 0) / (step.seconds or 1)
-        per_device = f"{step.tokens_per_second_per_device:,.0f} per device"
-        parts = [f"loss {step.loss:.4f}", f"{speed:,.0f} tokens/s", per_device]
-        if not short:
-            parts.insert(1, f"grad norm {step.grad_norm:.4g}")
-            parts += ["(warm-up)"] * bool(step.warmup)
-    if step.eval_loss is not None and not short:
-        parts.append(f"eval loss {step.eval_loss:.4f}")
-    return "  ".join(parts)
+    speed = step.tokens / step.seconds if step.tokens and step.seconds else None
+    figures = (
+        ("skipped ({})", step.skip_reason),
+        ("loss {:.4f}", step.loss),
+        ("grad norm {:.4g}", None if short else step.grad_norm),
+        ("{:,.0f} tokens/s", speed),
+        ("{:,.0f} per device", step.tokens_per_second_per_device),
+        ("(warm-up)", None if short else step.warmup),
+        ("eval loss {:.4f}", None if short else step.eval_loss),
+    )
+    return "  ".join(text.format(value) for text, value in figures if value is not None)

@@ -13,7 +13,7 @@ from bench_specs.intervals import format_intervals, merge_intervals
 from bench_specs.result import Environment, Status, Summary
 from corecli.analysis.advice import timing_warnings
 from corecli.errors import describe_error
-from corecli.results.figures import fill_figures
+from corecli.results.figures import Tally, fill_figures
 from corecli.results.store import StoredRun
 from corecli.results.writer import ResultWriter, new_run_id
 from corecli.run.blame import disk_is_full
@@ -42,7 +42,7 @@ class Recording:
                 mode="json", exclude_none=True, exclude={"resume", "from_step", "sweep"}
             ),
             work=plan.work,
-            work_id=work_id(plan.work),
+            work_id=plan.work_id,
             environment=Environment(device=plan.device, threads=workload.threads),
             summary=Summary(peak_tflops=plan.measured_peak, peak_source=peak_source),
             prediction=plan.prediction,
@@ -50,12 +50,12 @@ class Recording:
             sweep=plan.sweep,
         )
         self._writer = ResultWriter(results, self.result)
-        self.steps = list(plan.earlier_steps)
-        for step in self.steps:
+        self._tally, self._last = Tally.of(plan.earlier_steps), Step(step=0)
+        for step in plan.earlier_steps:
             self._writer.add(step)
         for file in plan.earlier_metrics:
             shutil.copy(file, self._writer.path)
-        self.repeats_done = max((step.repeat or 0 for step in self.steps), default=0)
+        self.repeats_done = max((step.repeat or 0 for step in plan.earlier_steps), default=0)
         self._phases: list[Counter[str]] = [Counter() for _ in range(workload.devices)]
 
     @property
@@ -73,7 +73,8 @@ class Recording:
         def record(step: Step) -> None:
             step.repeat = repeat if repeats > 1 else None
             self._writer.add(step)
-            self.steps.append(step)
+            self._tally.add(vars(step))
+            self._last = step
             on_step(step)
 
         attempt = Attempt(self.plan, self._writer.path, record, interrupts)
@@ -88,10 +89,11 @@ class Recording:
         self._absorb(merger)
         self.result.warnings += attempt.warnings
         self.result.stalls = attempt.stalls
-        if cause := _divergence(self.steps):
-            self.finish("diverged", cause)
-        elif attempt.error:
-            self.finish("failed", attempt.error)
+        status, cause = attempt.log.conclude(self.result) if attempt.log else _verdict(self._last)
+        if status == "diverged":
+            self.finish(status, cause)
+        elif attempt.error or (merger.done and status != "ok"):
+            self.finish("failed", attempt.error or cause)
         elif merger.done:
             self.repeats_done = repeat
             if repeat == repeats:
@@ -102,16 +104,16 @@ class Recording:
     def finish(self, status: Status, error: str | None = None) -> None:
         result, workload = self.result, self.plan.workload
         result.status, result.error = status, error
-        fill_figures(result, self.steps, self._writer.path)
-        own = self.steps[len(self.plan.earlier_steps) :]
-        seconds = [step.seconds for step in own if step.measured and step.seconds]
+        fill_figures(result, self._tally, self._writer.path)
+        curve, earlier = self._tally.curve, len(self.plan.earlier_steps)
+        seconds = curve["seconds"][earlier:][curve.measured[earlier:]].tolist()
         time_ranks(result.ranks or (), self._phases, len(seconds))
         if workload.pp > 1 and len(result.ranks or ()) == workload.devices:
             layout = self.plan.job.layout
             result.pipeline = pipeline_load(layout, result.ranks or (), self._phases, seconds)
         self._count_policy_skips()
         if status == "ok":
-            result.warnings += timing_warnings(result, self.steps)
+            result.warnings += timing_warnings(result, curve)
         result.warnings = list(dict.fromkeys(result.warnings))
         self._writer.close()
 
@@ -138,13 +140,14 @@ class Recording:
         """Steps that a plugin's policy skipped changed the work, just as `--skip` would have."""
         spans = [span for span in self.result.skipped or () if span.reason != NO_LOSS_REASON]
         pairs = [*self.plan.workload.skip, *((span.first_step, span.last_step) for span in spans)]
-        if pairs:
+        if pairs and self.plan.work:
             self.result.work = self.plan.work | {"skip": format_intervals(merge_intervals(pairs))}
             self.result.work_id = work_id(self.result.work)
 
 
-def _divergence(steps: list[Step]) -> str | None:
-    for signal in ("loss", "grad_norm") if steps else ():
-        if not math.isfinite(value := getattr(steps[-1], signal) or 0):
-            return f"{signal} is {value} at step {steps[-1].step}"
-    return None
+def _verdict(last: Step) -> tuple[Status, str | None]:
+    """The loop stops at the first step that is not finite."""
+    for signal in ("loss", "grad_norm"):
+        if not math.isfinite(value := getattr(last, signal) or 0):
+            return "diverged", f"{signal} is {value} at step {last.step}"
+    return "ok", None

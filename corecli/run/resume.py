@@ -18,6 +18,8 @@ _SAVED_WITH = ("dp", "tp", "pp", "vpp", "precision")
 def plan_resume(request: Request, earlier: StoredRun) -> Plan:
     result = earlier.result
     name, run_id = result.framework.name, result.run_id
+    if result.log:
+        raise InputError(f"cannot resume {run_id}: it was read from a log, and has no checkpoint.")
     keys = merged(result.workload | {"repeat": 1}, request)
     if resolve(keys).frameworks != (name,):
         raise InputError(f"cannot resume {run_id} with other frameworks: it ran on {name}.")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bench_specs import BenchError, Launch, Ranks, Step
 from bench_specs.result import Stall
+from corecli.errors import ending
 from corecli.metrics.sampler import Sampler, metrics_file
 from corecli.plugins.manager import get_plugins
 from corecli.plugins.probe import python_command
@@ -17,6 +18,7 @@ from corecli.run import blame
 from corecli.run.interrupts import Interrupts
 from corecli.run.merge import Merger
 from corecli.run.plan import Plan
+from corecli.run.script_log import ScriptLog
 from corecli.run.watchdog import Watchdog, describe_stall, stalled
 from corecli.worker.job import JobFile
 from corecli.worker.lease import Lessor
@@ -48,6 +50,7 @@ class Attempt:
         self._launcher = get_plugins().launcher(plan.workload.launcher)
         self._local = self._launcher.is_local(plan.workload)
         self._watchdog = Watchdog(plan.workload)
+        self.log = ScriptLog(plan, folder, self._pass_on) if plan.script else None
         self.warnings: list[str] = []
         self.error: str | None = None
         self.stalls: list[Stall] | None = None
@@ -72,6 +75,8 @@ class Attempt:
                     self._lessor.end()
                 ranks.stop()
             self._merger.read()
+        if self.log:
+            self.log.finish()
         log = self._folder / _LAUNCHER_LOG
         if log.exists() and not log.stat().st_size:
             log.unlink()
@@ -108,7 +113,7 @@ class Attempt:
         if self._merger.done:
             self._wait(EXIT_PATIENCE, lambda: all(state.exit_code is not None for state in states))
             self.warnings += [
-                f"Rank {state.rank} {'hung' if code is None else blame.ending(code)} after its "
+                f"Rank {state.rank} {'hung' if code is None else ending(code)} after its "
                 "last step; every step was recorded."
                 for state in states
                 if (code := state.exit_code) != 0
@@ -136,11 +141,16 @@ class Attempt:
             time.sleep(POLL_SECONDS)
 
     def _read(self) -> None:
-        if self._merger.read():
+        if self._merger.read() | bool(self.log and self.log.read()):
             self._watchdog.note_news()
         while step := self._merger.next_step():
-            self._watchdog.note_step(step.seconds)
-            self._on_step(step)
+            self._pass_on(step)
+
+    def _pass_on(self, step: Step) -> None:
+        for state in self._merger.states if self.log else ():
+            state.work = "its script"
+        self._watchdog.note_step(step.seconds and step.seconds * (step.span or 1))
+        self._on_step(step)
 
     def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds

@@ -56,7 +56,7 @@ def finished_earlier(plan: Plan, runs: list[StoredRun]) -> StoredRun | None:
         and plan.sweep
         and run.result.sweep.values == plan.sweep.values
         and run.result.framework.name == plan.framework.name
-        and {**(run.result.work or {}), "skip": None} == {**plan.work, "skip": None}
+        and {**(run.result.work or {}), "skip": None} == {**(plan.work or {}), "skip": None}
     ]
     for run in same:
         if run.result.status == "running":

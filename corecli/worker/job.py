@@ -26,9 +26,9 @@ class JobFile(Document):
     """The result's."""
     lock: Path
     """A file that `bench` keeps locked for as long as it lives."""
-    data: DataSource
+    data: DataSource | None = None
     eval_data: DataSource | None = None
-    weights: WeightsSource
+    weights: WeightsSource | None = None
     start: Start | None = None
     records: Path
     """The folder of the ranks' record files."""

@@ -62,9 +62,10 @@ class Keeper:
 
     def _prepare(self) -> list[Rank]:
         job, ranks = make_job(self._file.workload), place.find_places(self._file)
+        framework = get_plugins().framework(job.workload.frameworks[0])
+        self._scripted = framework.is_script(job.options)
         # An accelerator's driver does not survive a fork, nor do macOS's libraries.
-        if job.device.kind == "cpu" and sys.platform == "linux":
-            framework = get_plugins().framework(job.workload.frameworks[0])
+        if job.device.kind == "cpu" and sys.platform == "linux" and not self._scripted:
             os.environ.update(framework.environment(job, ranks[0]))
             job.device.prepare()
             framework.preload(job)
@@ -87,7 +88,12 @@ class Keeper:
             )
             place.export(rank)
             records.write("started", pid=os.getpid())
-            run_rank(self._file, rank, records).close()
+            if self._scripted:
+                from corecli.worker.script import run_script
+
+                run_script(self._file, rank, records)
+            else:
+                run_rank(self._file, rank, records).close()
             exit_now(0)
         except BaseException as error:
             _report(error, records)

@@ -33,6 +33,7 @@ class Loop:
         self._job, self._workload = job, job.workload
         self._context, self._trainer = context, trainer
         self._data_rank, self._synchronize = data_rank, synchronize
+        assert job.data is not None
         self._data = open_dataset(job.data)
         self._held_out = open_dataset(job.eval_data) if job.eval_data else None
         self._losses = dict(job.start.losses) if job.start else {}

@@ -38,6 +38,7 @@ def run_rank(file: JobFile, rank: Rank, records: RecordWriter) -> Trainer[Any]:
     info = _own_device(device.detect(runtime), job, rank)
     device.setup(runtime, rank.local_rank, threads)
 
+    assert file.weights is not None
     weights = open_weights(file.weights, workload.model)
     context = TrainerContext(job, rank, weights, PhaseTimer(runtime))
     trainer = framework.trainer(context)
@@ -50,11 +51,12 @@ def run_rank(file: JobFile, rank: Rank, records: RecordWriter) -> Trainer[Any]:
             raise BenchError(f"{framework.name} declares checkpoints, but lacks save() or load().")
         if file.start:
             trainer.load(file.start.checkpoint)
-    environment = None if rank.local_rank else describe_environment(info, threads).to_dict()
+    if not rank.local_rank:
+        records.write("environment", environment=describe_environment(info, threads).to_dict())
     # Else a step would now and then pay for a walk over every object of every imported module.
     gc.freeze()
     gc.enable()
-    records.write("built", built=built.to_dict(), environment=environment)
+    records.write("built", built=built.to_dict())
 
     synchronize = partial(device.synchronize, runtime)
     Loop(file, context, trainer, built.data_rank, synchronize, records).run()

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from bench_specs import InputError
+from corecli.infinimetrics.config import is_config, workload_keys
 from corecli.workload.paths import anchored
 from corecli.workload.request import Request, merged
 
@@ -34,6 +35,8 @@ def read_workload_file(path: Path) -> Request:
     if not isinstance(keys, dict):
         found = "is empty" if keys is None else f"holds a {type(keys).__name__}"
         raise InputError(f"{path} {found}; a workload file holds keys and their values.")
+    if is_config(keys):
+        keys = workload_keys(keys)
     return anchored(merged({}, keys), path.parent)
 
 

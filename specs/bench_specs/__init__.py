@@ -8,14 +8,16 @@ from bench_specs.collector import Collector
 from bench_specs.costs import LayoutCosts, PartCost
 from bench_specs.device import Device, DeviceInfo, Memory, Runtime
 from bench_specs.errors import BenchError, InputError, UnsupportedError
-from bench_specs.framework import MODES, Framework, FrameworkInfo, Package, Support
+from bench_specs.framework import MODES, Framework, FrameworkInfo, Package, ScriptFramework, Support
 from bench_specs.hooks import API_VERSION, hookimpl
 from bench_specs.intervals import Intervals
-from bench_specs.job import FrameworkOptions, Job, Options, Rank, TrainerContext
+from bench_specs.job import FrameworkOptions, Job, Options, Rank, TrainerContext, Words
 from bench_specs.launcher import Launch, Launcher, Ranks
 from bench_specs.layout import PipelineLayout, Stage
+from bench_specs.logs import LogFacts, LogReader, LogStep
 from bench_specs.model import ModelSpec
 from bench_specs.result import Result, Step
+from bench_specs.script import Feed, Script
 from bench_specs.skipping import UpcomingStep
 from bench_specs.timer import PhaseTimer
 from bench_specs.trainer import (
@@ -42,6 +44,7 @@ __all__ = [
     "Device",
     "DeviceInfo",
     "Evaluating",
+    "Feed",
     "Framework",
     "FrameworkInfo",
     "FrameworkOptions",
@@ -51,6 +54,9 @@ __all__ = [
     "Launch",
     "Launcher",
     "LayoutCosts",
+    "LogFacts",
+    "LogReader",
+    "LogStep",
     "Memory",
     "ModelSpec",
     "OptimizerSpec",
@@ -64,6 +70,8 @@ __all__ = [
     "Ranks",
     "Result",
     "Runtime",
+    "Script",
+    "ScriptFramework",
     "Stage",
     "Step",
     "StepOutput",
@@ -73,6 +81,7 @@ __all__ = [
     "UnsupportedError",
     "UpcomingStep",
     "Weights",
+    "Words",
     "Workload",
     "hookimpl",
 ]

@@ -74,6 +74,10 @@ class Device:
     priority: int = 0
     """`--device auto` takes the detected device with the highest; the CPU has 0, CUDA 10."""
 
+    def look(self) -> DeviceInfo | None:
+        """What this machine has, asked with no tensor library. For scripts, in the `bench` process."""
+        return None
+
     def prepare(self) -> None:
         """Import what teaches the tensor library this device. Probe and worker, before all else."""
 

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic
 
 from bench_specs.base import Record
 from bench_specs.device import Runtime
 from bench_specs.job import Job, OptionsT, Rank, TrainerContext
+from bench_specs.script import Feed, Script
 from bench_specs.trainer import Trainer
 
 MODES = {
@@ -67,6 +69,10 @@ class Framework(ABC, Generic[OptionsT]):
     modes: Mapping[str, Support] = {}
     """The MODES that it has, and any of its own that `uses` names."""
 
+    def is_script(self, options: OptionsT) -> bool:
+        """Whether these options ask for `script`. Then no probe, runtime or trainer is used."""
+        return False
+
     def uses(self, job: Job[OptionsT]) -> set[str]:
         """The framework's own modes that the job's options ask for. In the `bench` process."""
         return set()
@@ -78,6 +84,17 @@ class Framework(ABC, Generic[OptionsT]):
     def environment(self, job: Job[OptionsT], rank: Rank) -> Mapping[str, str]:
         """Variables to set in a worker before the framework is imported."""
         return {}
+
+    def script(self, job: Job[OptionsT], folder: Path) -> Script:
+        """The command to run in place of a trainer, with its input files in `folder`.
+
+        Called in the `bench` process, to check it, and in each worker. Write no file here.
+        """
+        raise NotImplementedError
+
+    def write_inputs(self, feed: Feed[OptionsT]) -> None:
+        """Write the files that the script reads. In each worker, before it starts."""
+        return
 
     def preload(self, job: Job[OptionsT]) -> None:
         """Import what the trainer needs, and start no thread.
@@ -97,3 +114,23 @@ class Framework(ABC, Generic[OptionsT]):
     @abstractmethod
     def trainer(self, context: TrainerContext[OptionsT]) -> Trainer[Any]:
         """Join the other ranks, and build this one's model and optimizer. In each worker."""
+
+
+class ScriptFramework(Framework[OptionsT]):
+    """A framework that only ever runs as a script."""
+
+    def is_script(self, options: OptionsT) -> bool:
+        return True
+
+    def probe(self) -> FrameworkInfo:
+        return FrameworkInfo()
+
+    def runtime(self, kind: str) -> Runtime:
+        raise NotImplementedError
+
+    def trainer(self, context: TrainerContext[OptionsT]) -> Trainer[Any]:
+        raise NotImplementedError
+
+    @abstractmethod
+    def script(self, job: Job[OptionsT], folder: Path) -> Script:
+        """See `Framework.script`."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bench_specs.job import Job, Options
     from bench_specs.launcher import Launcher
     from bench_specs.layout import PipelineLayout
+    from bench_specs.logs import LogReader
     from bench_specs.skipping import UpcomingStep
     from bench_specs.trainer import Trainer
     from bench_specs.workload import Workload
@@ -46,6 +47,11 @@ def bench_devices() -> Iterable[Device] | None:
 @hookspec
 def bench_launchers() -> Iterable[Launcher] | None:
     """Ways to start ranks. Fires when the plugin is loaded, in every process."""
+
+
+@hookspec
+def bench_log_readers() -> Iterable[type[LogReader]] | None:
+    """The log formats that this plugin reads. Fires in the `bench` process, for each log."""
 
 
 @hookspec
@@ -83,10 +89,11 @@ def bench_skip_step(upcoming: UpcomingStep) -> str | None:
 
 
 @hookspec(firstresult=True)
-def bench_format_skip(framework: str, intervals: Intervals) -> str | None:
+def bench_format_skip(framework: str, intervals: Intervals, version: str | None) -> str | None:
     """How that framework's own training scripts are told to skip these steps.
 
-    None for another plugin's framework. Fires in the `bench` process.
+    None for another plugin's framework. `version` is the run's, if known. Fires in the `bench`
+    process.
     """
 
 

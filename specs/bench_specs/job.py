@@ -1,8 +1,11 @@
 """What a framework is asked to run, and what a rank is given to run it."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
+
+from pydantic import BeforeValidator
 
 from bench_specs.base import Spec
 from bench_specs.device import Device
@@ -10,6 +13,12 @@ from bench_specs.layout import PipelineLayout
 from bench_specs.timer import PhaseTimer
 from bench_specs.weights import Weights
 from bench_specs.workload import Workload
+
+Words = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given),
+]
+"""An option's type: a list, or a text that is split as a shell would. Nothing is expanded."""
 
 
 class Options(Spec):

@@ -48,6 +48,16 @@ class Step(Record):
     """Which repeat it is from, counted from 1, where there are several."""
     inherited: bool | None = None
     """True if it was copied from the run that this one resumed; it stays out of the timing."""
+    span: int | None = None
+    """From a log: the trained steps, up to this one, whose means these figures are."""
+    samples: int | None = None
+    """From a log: this step's global batch."""
+    skipped_within: int | None = None
+    """From a log: steps since the line before whose data was skipped."""
+    overflows: int | None = None
+    """From a log: how many of the steps dropped their update, as fp16 overflowed."""
+    restart: bool | None = None
+    """From a log: true if the trainer was started again just before."""
 
     @property
     def measured(self) -> bool:
@@ -60,9 +70,9 @@ class SkippedSteps(Record):
 
     first_step: int
     last_step: int
-    first_sample: int
-    """Samples count from 0."""
-    last_sample: int
+    first_sample: int | None = None
+    """Samples count from 0. Absent where bench did not feed the run."""
+    last_sample: int | None = None
     reason: str
 
 
@@ -185,7 +195,7 @@ class Summary(Record):
     """On the fullest device."""
     peak_reserved_bytes: int | None = None
     memory_source: str | None = None
-    """`allocator`, or `resident` on a CPU."""
+    """`allocator`, `resident` on a CPU, or `log`."""
     joules_per_token: float | None = None
     """Energy of the run's accelerators."""
     final_loss: float | None = None
@@ -207,6 +217,20 @@ class MetricSummary(Record):
     mean: float
     max: float
     samples: int
+
+
+class LogRecord(Record):
+    """What is known of a run whose steps were read from a log."""
+
+    format: str
+    source: str | None = None
+    """The file, or the command."""
+    parameters: int | None = None
+    """As the log states it."""
+    memory: Memory | None = None
+    """The log's own peak."""
+    total_seconds: float | None = None
+    """Of all its steps, where the log times no single one."""
 
 
 class Resumed(Record):
@@ -238,13 +262,15 @@ class Result(Record):
     tags: list[str] = []
     framework: FrameworkRecord
     workload: dict[str, Any]
-    """Resolved for this framework; valid as a workload file."""
+    """Resolved for this framework; valid as a workload file. Of a log, only the keys known."""
     work: dict[str, Any] | None = None
     """All that decides the loss curve, by key."""
     work_id: str | None = None
     """A versioned hash of `work`."""
     timing_basis: str = "step"
-    """`step`: reading data, saving and checking are outside `seconds`."""
+    """`step`: reading data, saving and checking are outside `seconds`. `log`: the trainer's own
+    clock, with reading data inside."""
+    log: LogRecord | None = None
     environment: Environment = Field(default_factory=lambda: Environment())
     nodes: list[Environment] | None = None
     """Each node's environment, where there are several."""

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench_megatron import flags as megatron_flags
 from bench_megatron.plugin import bench_format_layout, bench_format_skip
 from bench_specs import InputError, PipelineLayout, UnsupportedError
 from tests.support.options import (
@@ -60,9 +59,8 @@ def test_layout_flags_are_ready_for_a_shell(bench):
 
 
 @pytest.mark.parametrize(("release", "first"), [("0.16.1", 0), ("0.17.0rc1", 1), ("0.21.0", 1)])
-def test_skipped_iterations_count_as_the_release_does(monkeypatch, release, first):
-    monkeypatch.setattr(megatron_flags.metadata, "version", lambda _: release)
-    flag = bench_format_skip("megatron", ((1, 2), (9, 9), (100, 140)))
+def test_skipped_iterations_count_as_the_release_does(release, first):
+    flag = bench_format_skip("megatron", ((1, 2), (9, 9), (100, 140)), release)
     words = subprocess.check_output(["sh", "-c", f"echo {flag}"], text=True).split()
     steps = [1, 2, 9, *range(100, 141)]
     assert words == ["--iterations-to-skip", *(str(step - 1 + first) for step in steps)]

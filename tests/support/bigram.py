@@ -24,7 +24,9 @@ BENCH_API = 1
 
 
 class BigramOptions(FrameworkOptions):
-    fault: Literal["nan", "stall", "stall_save", "own_loss", "alone", "straggle"] | None = None
+    fault: (
+        Literal["raise", "nan", "stall", "stall_save", "own_loss", "alone", "straggle"] | None
+    ) = None
     """What goes wrong on the last rank."""
     fault_after: int = 2
     """Steps that a process trains before that."""
@@ -87,6 +89,8 @@ class BigramTrainer:
             pass
         loss, gradient = self._loss(batches, loss_tokens)
         gradient *= self.options.gradient_scale
+        if self._fault("raise"):
+            raise RuntimeError("the planted fault")
         loss += self._fault("own_loss")
         if self.options.fault == "nan" and self.trained == self.options.fault_after:
             loss = float("nan")

@@ -4,9 +4,12 @@ import json
 from typing import TYPE_CHECKING, Any, cast
 
 from bench_fsdp.framework import Fsdp
+from bench_fsdp.logs.hf_trainer import TrainerLog
+from bench_fsdp.logs.torchtitan import TorchtitanLog
 from bench_specs import (
     Framework,
     Intervals,
+    LogReader,
     PipelineLayout,
     Stage,
     Trainer,
@@ -26,6 +29,11 @@ def bench_frameworks() -> list[Framework[Any]]:
 
 
 @hookimpl
+def bench_log_readers() -> list[type[LogReader]]:
+    return [TorchtitanLog, TrainerLog]
+
+
+@hookimpl
 def bench_trainer_metrics(framework: str, trainer: Trainer[Any]) -> dict[str, float] | None:
     return cast("FsdpTrainer", trainer).metrics() if framework == Fsdp.name else None
 
@@ -33,7 +41,7 @@ def bench_trainer_metrics(framework: str, trainer: Trainer[Any]) -> dict[str, fl
 @hookimpl
 def bench_format_skip(framework: str, intervals: Intervals) -> str | None:
     """torch has no flag for this: a condition on `step`, counted from 1, for a training loop."""
-    if framework != Fsdp.name:
+    if framework not in (Fsdp.name, TorchtitanLog.framework, TrainerLog.framework):
         return None
     terms = [
         f"step == {first}" if first == last else f"{first} <= step <= {last}"

@@ -55,6 +55,7 @@ def _options(job: Job[MegatronOptions]) -> Iterator[str]:
     options, workload, choices = job.options, job.workload, choose(job)
     needs = [
         ("distributed_optimizer", workload.optimizer.name == "adamw", "optimizer.name=adamw"),
+        ("args", options.script is not None, "megatron.script"),
         ("sequence_parallel", workload.tp > 1, "tp above 1"),
         (
             "sequence_parallel",

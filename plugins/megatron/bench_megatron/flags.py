@@ -1,7 +1,6 @@
 """Layouts and skipped steps as flags of Megatron-LM's training scripts."""
 
 import shlex
-from importlib import metadata
 
 from packaging.version import Version
 
@@ -46,16 +45,23 @@ def _check_layout(layout: PipelineLayout, pp: int) -> None:
         )
 
 
-def skip_flag(intervals: Intervals) -> str:
-    """The flag for the installed release, with a shell comment that says how it counts."""
-    try:
-        installed = Version(metadata.version("megatron-core"))
-    except metadata.PackageNotFoundError:
-        base, release = 1, "0.17 and later"
-    else:
-        base, release = int(installed.release >= _COUNTS_FROM_ONE), str(installed)
+def first_iteration(version: str) -> int:
+    """What that release's --iterations-to-skip calls the first step."""
+    return int(Version(version).release >= _COUNTS_FROM_ONE)
+
+
+def skip_flag(intervals: Intervals, version: str | None) -> str:
+    """The flag, with a shell comment that says how it counts."""
+    base = first_iteration(version) if version else 1
     steps = " ".join(_steps(first - 1 + base, last - 1 + base) for first, last in intervals)
-    return f"--iterations-to-skip {steps}  # counted from {base}, as in megatron-core {release}"
+    release = f"megatron-core {version}" if version else "core 0.17 and later; before, take 1 off"
+    return f"--iterations-to-skip {steps}  # counted from {base}, as in {release}"
+
+
+def deepspeed_skip_flag(intervals: Intervals) -> str:
+    ranges = " ".join(f"{first}-{last}" for first, last in intervals)
+    upstream = skip_flag(intervals, None).partition("  #")[0]
+    return f"--skip-train-iteration-range {ranges}  # BigScience's fork; Megatron-LM: {upstream}"
 
 
 def _steps(first: int, last: int) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from bench_megatron.checks import refusals
@@ -14,6 +15,7 @@ from bench_specs import (
     Package,
     Rank,
     Runtime,
+    Script,
     Support,
     Trainer,
     TrainerContext,
@@ -34,6 +36,14 @@ class Megatron(Framework[MegatronOptions]):
         "transformer_engine": Support(no_cpu="Transformer Engine has only CUDA kernels"),
         "fused_kernels": Support(no_cpu="Megatron's fusions are written for CUDA"),
     }
+
+    def is_script(self, options: MegatronOptions) -> bool:
+        return options.script is not None
+
+    def script(self, job: Job[MegatronOptions], folder: Path) -> Script:
+        from bench_megatron.script import make_script
+
+        return make_script(job)
 
     def uses(self, job: Job[MegatronOptions]) -> set[str]:
         choices = choose(job)

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 from pydantic import PositiveInt
 
-from bench_specs import FrameworkOptions, Job
+from bench_specs import FrameworkOptions, Job, Words
 
 
 class MegatronOptions(FrameworkOptions):
     """Options of megatron-core."""
 
+    script: str | None = None
+    """Run this script of a Megatron-LM checkout, such as its `pretrain_gpt.py`, and read its log."""
+    args: Words = ()
+    """More arguments for `script`. They come last, and so win."""
     distributed_optimizer: bool | None = None
     """Shard the optimizer state and master weights over dp. Default: with AdamW at dp above 1."""
     sequence_parallel: bool = False

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from bench_megatron.flags import layout_flags, skip_flag
+from bench_megatron.flags import deepspeed_skip_flag, layout_flags, skip_flag
 from bench_megatron.framework import Megatron
+from bench_megatron.log import DEEPSPEED, MegatronLog
 from bench_specs import hookimpl
 
 if TYPE_CHECKING:
@@ -21,13 +22,20 @@ def bench_frameworks() -> list[Megatron]:
 
 
 @hookimpl
+def bench_log_readers() -> list[type[MegatronLog]]:
+    return [MegatronLog]
+
+
+@hookimpl
 def bench_trainer_metrics(framework: str, trainer: Trainer[Any]) -> dict[str, float] | None:
     return cast("MegatronTrainer", trainer).metrics() if framework == Megatron.name else None
 
 
 @hookimpl
-def bench_format_skip(framework: str, intervals: Intervals) -> str | None:
-    return skip_flag(intervals) if framework == Megatron.name else None
+def bench_format_skip(framework: str, intervals: Intervals, version: str | None) -> str | None:
+    if framework == DEEPSPEED:
+        return deepspeed_skip_flag(intervals)
+    return skip_flag(intervals, version) if framework == Megatron.name else None
 
 
 @hookimpl

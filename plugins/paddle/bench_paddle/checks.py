@@ -44,6 +44,7 @@ def _options(job: PaddleJob) -> Iterator[str]:
     if stage > 1 and pipelined:
         yield f"fleet's pipelines cannot run paddle.sharding_stage {stage}; use 0 or 1."
     needs = [
+        ("args", options.script is not None, "paddle.script"),
         ("sequence_parallel", workload.tp > 1, "tp above 1"),
         ("sequence_parallel", stage < 2, "paddle.sharding_stage 0 or 1"),
         (

@@ -22,6 +22,7 @@ def variables(job: PaddleJob, rank: Rank) -> dict[str, str]:
         "PADDLE_TRAINER_ID": str(rank.rank),
         "PADDLE_TRAINERS_NUM": str(rank.world_size),
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_MASTER": endpoints[0],
         "PADDLE_CURRENT_ENDPOINT": endpoints[rank.rank],
         "PADDLE_DISTRI_BACKEND": _BACKENDS.get(place, "xccl"),
     }

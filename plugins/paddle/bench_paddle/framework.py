@@ -1,18 +1,22 @@
 """What the plugin declares of Paddle. Imports it only in the probe and the workers."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from bench_paddle.checks import refusals
 from bench_paddle.environment import variables
 from bench_paddle.options import PaddleJob, PaddleOptions, choose
+from bench_paddle.script import make_script, write_config
 from bench_specs import (
     MODES,
+    Feed,
     Framework,
     FrameworkInfo,
     Package,
     Rank,
     Runtime,
+    Script,
     Support,
     Trainer,
     TrainerContext,
@@ -36,6 +40,15 @@ class Paddle(Framework[PaddleOptions]):
         "cpu_offload": Support(no_cpu=_NO_OFFLOAD, no_gpu=_NO_OFFLOAD),
         "compile": Support(no_cpu=_NO_COMPILE, no_gpu=_NO_COMPILE),
     }
+
+    def is_script(self, options: PaddleOptions) -> bool:
+        return options.script is not None
+
+    def script(self, job: PaddleJob, folder: Path) -> Script:
+        return make_script(job, folder)
+
+    def write_inputs(self, feed: Feed[PaddleOptions]) -> None:
+        write_config(feed.job.workload.model, feed.folder)
 
     def uses(self, job: PaddleJob) -> set[str]:
         choices = choose(job)

@@ -5,12 +5,16 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from bench_specs import FrameworkOptions, Job
+from bench_specs import FrameworkOptions, Job, Words
 
 
 class PaddleOptions(FrameworkOptions):
     """Options of Paddle's fleet."""
 
+    script: str | None = None
+    """Run this script on PaddleNLP's Trainer, such as its `run_pretrain.py`, and read its log."""
+    args: Words = ()
+    """More arguments for `script`. They replace bench's own."""
     sharding_stage: Annotated[int, Field(ge=0, le=3)] = 1
     """What is divided over dp: 0 nothing, 1 the optimizer state, 2 the gradients too, 3 the
     weights too."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from bench_paddle.flags import layout_arguments, skip_argument
 from bench_paddle.framework import Paddle
+from bench_paddle.log import PaddleNlpLog
 from bench_specs import hookimpl
 
 if TYPE_CHECKING:
@@ -18,6 +19,11 @@ BENCH_API = 1
 @hookimpl
 def bench_frameworks() -> list[Paddle]:
     return [Paddle()]
+
+
+@hookimpl
+def bench_log_readers() -> list[type[PaddleNlpLog]]:
+    return [PaddleNlpLog]
 
 
 @hookimpl

@@ -1,0 +1,114 @@
+"""What bench is held against, with nothing of bench in the process.
+
+`python -m benchmarks.speed.plain KIND WORKLOAD_JSON` prints each step's seconds. Under dp it is
+started once a rank, with RANK set and a file to meet in.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+
+def build_model(spec: dict[str, Any]) -> Any:
+    config: Any
+    if spec["family"] == "gpt2":
+        config = transformers.GPT2Config(
+            n_embd=spec["hidden"],
+            n_layer=spec["layers"],
+            n_head=spec["heads"],
+            **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+            vocab_size=spec["vocab"],
+            activation_function="gelu_pytorch_tanh",  # The fused form of its default.
+        )
+    else:
+        config = transformers.LlamaConfig(
+            vocab_size=spec["vocab"],
+            hidden_size=spec["hidden"],
+            intermediate_size=spec["ffn"],
+            num_hidden_layers=spec["layers"],
+            num_attention_heads=spec["heads"],
+            num_key_value_heads=spec["kv_heads"],
+            head_dim=spec["head_dim"],
+        )
+    config.use_cache = False
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+
+
+def loop(work: dict[str, Any]) -> list[float]:
+    model, count = build_model(work["model"]), work["global_batch"] // work["micro_batch"]
+    if work["dp"] > 1:
+        meeting = f"file://{os.environ['MEETING']}"
+        dist.init_process_group(
+            "gloo", meeting, world_size=work["dp"], rank=int(os.environ["RANK"])
+        )
+        model, count = torch.nn.parallel.DistributedDataParallel(model), count // work["dp"]
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
+    seconds = []
+    for _ in range(work["steps"]):
+        tokens = torch.randint(
+            work["model"]["vocab"], (count, work["micro_batch"], work["seq_len"])
+        )
+        start = time.perf_counter()
+        for number, batch in enumerate(tokens, 1):
+            model.require_backward_grad_sync = number == count
+            (model(input_ids=batch, labels=batch).loss / count).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def trainer(work: dict[str, Any]) -> list[float]:
+    seconds: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            seconds.append(-time.perf_counter())
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            seconds[-1] += time.perf_counter()
+
+    shape = (work["steps"] * work["global_batch"], work["seq_len"])
+    data = [
+        {"input_ids": row, "labels": row} for row in torch.randint(work["model"]["vocab"], shape)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=work["micro_batch"],
+            gradient_accumulation_steps=work["global_batch"] // work["micro_batch"],
+            max_steps=work["steps"],
+            optim="adamw_torch_fused",
+            save_strategy="no",
+            report_to="none",
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        model = build_model(work["model"])
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Clock()]).train()
+    return seconds
+
+
+def matmul(work: dict[str, Any]) -> list[float]:
+    """How long a step's FLOPs would take at the rate of a large product."""
+    size, seconds = 2048, []
+    left, right, out = torch.rand(3, size, size)
+    for _ in range(work["steps"]):
+        start = time.perf_counter()
+        torch.mm(left, right, out=out)
+        seconds.append((time.perf_counter() - start) * work["step_flops"] / (2 * size**3))
+    return seconds
+
+
+if __name__ == "__main__":
+    kind, given = sys.argv[1], json.loads(sys.argv[2])
+    torch.set_num_threads(given["threads"])
+    print(json.dumps({"loop": loop, "trainer": trainer, "matmul": matmul}[kind](given)))

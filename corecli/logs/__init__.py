@@ -1,0 +1,1 @@
+"""From any trainer's log to a result."""

@@ -1,0 +1,54 @@
+"""A rank that runs a framework's own command. Its output goes to the rank's log."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+from bench_specs import BenchError, DeviceInfo, Feed, Rank
+from corecli.data.dataset import open_dataset
+from corecli.errors import ending
+from corecli.logs.ending import Ending
+from corecli.logs.lines import clean
+from corecli.metrics.environment import describe_environment
+from corecli.models.weights import open_weights
+from corecli.plugins.manager import get_plugins
+from corecli.worker.job import JobFile
+from corecli.worker.process import die_with_parent
+from corecli.worker.records import RecordWriter
+from corecli.workload.job import make_job
+
+
+def run_script(file: JobFile, rank: Rank, records: RecordWriter) -> None:
+    workload = file.workload
+    framework, job = get_plugins().framework(workload.frameworks[0]), make_job(workload)
+    if not rank.local_rank:
+        environment = describe_environment(job.device.look() or DeviceInfo(), workload.threads)
+        environment.packages = {}  # They are bench's, and the script may have others.
+        records.write("environment", environment=environment.to_dict())
+    with tempfile.TemporaryDirectory(dir=file.records) as name:
+        weights = open_weights(file.weights, workload.model) if file.weights else None
+        data = open_dataset(file.data) if file.data else None
+        samples = (lambda first, count: data.read(first, count).batch) if data else None
+        framework.write_inputs(Feed(job, rank, Path(name), weights, samples))
+        script = framework.script(job, Path(name))
+        variables = {**framework.environment(job, rank), **script.environment}
+        code = subprocess.call(
+            script.command,
+            env=os.environ | variables | {"PYTHONUNBUFFERED": "1"},
+            preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+        )
+    if code:
+        raise BenchError(f"its script {ending(code)}: {_last_words(file.log(rank.rank))}")
+    records.write("done")
+
+
+def _last_words(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 2**16))
+        lines = clean(file.read().decode(errors="replace")).strip().splitlines() or [""]
+    told = Ending()
+    for line in lines:
+        told.saw_other(line)
+    return told.cause or lines[-1][-300:]

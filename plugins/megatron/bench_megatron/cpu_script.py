@@ -1,0 +1,56 @@
+"""`python -m bench_megatron.cpu_script SCRIPT ARGS...`: a Megatron-LM script on a CPU.
+
+On top of `cpu`, it stands in for the streams and device queries of Megatron's training loop.
+"""
+
+import contextlib
+import os
+import runpy
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from bench_megatron import cpu
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _stream(*_: object, **__: object) -> Any:
+    return SimpleNamespace(wait_stream=_nothing)
+
+
+def _install() -> None:
+    cpu.install()
+    if find_spec("triton") is None:  # This module of a feature that is off would import it.
+        kernels = ModuleType("megatron.core.transformer.custom_layers.batch_invariant_kernels")
+        vars(kernels)["enable_batch_invariant_mode"] = None
+        sys.modules[kernels.__name__] = kernels
+    initialize = import_module("megatron.training.initialize")
+    training = import_module("megatron.training.training")
+    vars(torch.cuda).update(
+        Stream=_stream,
+        current_stream=_stream,
+        stream=lambda _: contextlib.nullcontext(),
+        get_device_properties=lambda _: SimpleNamespace(major=0),
+        get_rng_state=torch.get_rng_state,
+        device_count=lambda: int(os.environ["WORLD_SIZE"]),
+        set_device=_nothing,
+    )
+    vars(initialize).update(_compile_dependencies=_nothing)
+    vars(training).update(
+        set_jit_fusion_options=_nothing,
+        initialize_megatron=partial(training.initialize_megatron, allow_no_cuda=True),
+    )
+
+
+if __name__ == "__main__":
+    _install()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,39 @@
+"""A framework that runs as a command of its own, and is measured by its log."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic
+
+from bench_specs.job import Job, OptionsT, Rank
+from bench_specs.trainer import Batch
+from bench_specs.weights import Weights
+
+
+@dataclass(frozen=True)
+class Script:
+    """What one rank runs."""
+
+    command: Sequence[str]
+    log_format: str
+    """The name of the LogReader for its output."""
+    log_rank: int = 0
+    """The rank that prints the steps."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    fed: bool = False
+    """Whether it trains on bench's weights and tokens, so that its work can be verified."""
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class Feed(Generic[OptionsT]):
+    """What a script's input files are written from."""
+
+    job: Job[OptionsT]
+    rank: Rank
+    folder: Path
+    """This rank's own, and removed after the run."""
+    weights: Weights | None
+    """Only for a script that is fed, as is the next."""
+    samples: Callable[[int, int], Batch] | None
+    """`samples(first, count)`, of one unbroken stream of tokens."""
