@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from bench_specs import BenchError
-from corecli.commands import compare, data, export, layout, logs, model, plugins, run, show
+from corecli.commands import compare, data, export, layout, logs, model, plugins, report, run, show
 from corecli.commands import list as list_command
 from corecli.output import stderr
 
@@ -23,6 +23,7 @@ app.command("run")(run.run)
 app.command("compare")(compare.compare)
 app.command("list")(list_command.list_runs)
 app.command("show")(show.show)
+app.command("report")(report.report)
 app.command("export")(export.export)
 app.command("import")(logs.import_logs)
 app.command("record", context_settings={"allow_interspersed_args": False})(logs.record)

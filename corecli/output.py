@@ -27,17 +27,17 @@ stderr = _console(error=True)
 
 def print_json(value: Any) -> None:
     """One line of strict JSON on stdout."""
-    sys.stdout.write(json.dumps(_strict(value), allow_nan=False) + "\n")
+    sys.stdout.write(json.dumps(strict_json(value), allow_nan=False) + "\n")
     sys.stdout.flush()
 
 
-def _strict(value: Any) -> Any:
+def strict_json(value: Any) -> Any:
     if isinstance(value, Document):
-        return _strict(value.to_dict())
+        return strict_json(value.to_dict())
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items() if item is not None}
+        return {key: strict_json(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value

@@ -105,7 +105,7 @@ def _speed(found: Comparison, baseline: StoredRun, candidate: StoredRun) -> None
         return
     found.speed_ratio = theirs.tokens_per_second_per_device / ours.tokens_per_second_per_device
     found.speed = "inconclusive"
-    parts = [part for run in (baseline, candidate) if (part := speed_uncertainty(run.steps()))]
+    parts = [part for run in (baseline, candidate) if (part := speed_uncertainty(run.curve()))]
     if len(parts) < 2:
         found.warnings.append(NO_INTERVAL)
         return

@@ -30,6 +30,7 @@ def apply_facts(result: Result, name: str, facts: LogFacts, given: Mapping[str, 
     result.log = LogRecord(
         format=name,
         source=result.log and result.log.source,
+        command=result.log and result.log.command,
         parameters=facts.parameters,
         memory=facts.memory,
         total_seconds=facts.total_seconds,
@@ -49,7 +50,11 @@ def _look_up_peak(result: Result, model: str) -> None:
     for device in get_plugins().devices.values():
         if peak := device.peak_tflops(model, "fp32" if precision == "fp32" else "bf16"):
             result.summary.peak_tflops, result.summary.peak_source = peak, "datasheet"
-    if result.summary.peak_tflops and precision is None:
+    if (
+        result.summary.peak_tflops
+        and precision is None
+        and "family" in result.workload.get("model", {})
+    ):
         result.warnings.append(
             "The log names no precision, so MFU is of the bf16 peak; see --precision."
         )
@@ -71,7 +76,7 @@ def missing_figures(result: Result) -> Iterator[str]:
         yield "No timed step lies past the warm-up, so there is no speed; see --warmup-steps."
         return
     if not summary.trained_tokens and not summary.tokens_per_second_per_device:
-        yield f"No tokens/s: the log does not count tokens; give {flags('seq_len', 'global_batch')}."
+        yield f"No tokens/s: the log counts no tokens; give {flags('seq_len', 'global_batch')}."
     if not summary.devices:
         what = "for the whole job" if summary.tokens_per_second_per_device else "per device"
         yield f"No figures {what}: the log does not count devices; give --devices."

@@ -39,7 +39,7 @@ class Detector:
         """Why there is nothing to store."""
         if known := next((reader for reader in self._readers if reader.recognised), None):
             why = "".join(f" {text}" for text in known.facts.warnings[:1])
-            return f"it is a {known.name} log, but holds no training step.{why}"
+            return f"its format is {known.name}, but it holds no training step.{why}"
         if self._named:
             return f"it holds no step in the format {self._named}."
         installed = {plugin.name for plugin in get_plugins().installed}

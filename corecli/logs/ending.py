@@ -10,8 +10,8 @@ from bench_specs.result import Status
 
 _STOPPED = re.compile(
     r"\*\*\* (?:JOB|STEP) .{0,200}(?:CANCELLED|TIME LIMIT|PREEMPT).{0,100}|KeyboardInterrupt"
-    r"|received SIG(?:TERM|INT)|Received (?:15|2|Signals\.SIG\w+) death signal|got signal: (?:15|2)\b"
-    r"|exiting program after receiving SIGTERM"
+    r"|received SIG(?:TERM|INT)|Received (?:15|2|Signals\.SIG\w+) death signal"
+    r"|got signal: (?:15|2)\b|exiting program after receiving SIGTERM"
 )
 _CRASHED = re.compile(
     r"CUDA error: .{1,200}|\b(?:\w{1,40}\.){0,6}\w{0,40}(?:Error|Exception): .{1,200}"

@@ -1,6 +1,8 @@
 """A log as a stored result."""
 
+import shlex
 import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -32,7 +34,7 @@ class LoggedRun:
             framework=FrameworkRecord(name=name),
             workload={},
             timing_basis="log",
-            log=LogRecord(format=name, source=source),
+            log=LogRecord(format=name, source=source, command=shlex.join(["bench", *sys.argv[1:]])),
         )
         self.writer, self._tally = ResultWriter(results, self.result), Tally()
 

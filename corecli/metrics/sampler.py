@@ -92,7 +92,7 @@ def summarize_metrics(path: Path, steps: Steps) -> dict[str, MetricSummary]:
     ends = [end for _, end in windows]
     last_seen: dict[str, float] = {}
     series: dict[str, list[tuple[float, float]]] = {}
-    for now, values in _read(path):
+    for now, values in read_metrics(path):
         index = bisect_left(ends, now)
         start = windows[index][0] if index < len(windows) else math.inf
         for name, value in values.items():
@@ -119,7 +119,7 @@ def _joined(spans: Iterable[Sequence[float]]) -> list[tuple[float, float]]:
     return windows
 
 
-def _read(path: Path) -> Iterator[tuple[float, dict[str, float]]]:
+def read_metrics(path: Path) -> Iterator[tuple[float, dict[str, float]]]:
     if not path.exists():
         return
     with path.open(encoding="utf-8") as file:

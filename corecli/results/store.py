@@ -123,15 +123,18 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
+        self.unreadable: list[str] = []
+        """Why `all` last left each result out."""
 
     def all(self) -> list[StoredRun]:
         """Oldest first. One that cannot be read is named in a warning and left out."""
-        runs = []
-        for folder in self._folders():
+        runs, self.unreadable = [], []
+        for folder in self.folders():
             try:
                 runs.append(read_run(folder))
             except InputError as error:
                 warn(str(error))
+                self.unreadable.append(str(error))
         return sorted(runs, key=lambda run: (run.result.created.timestamp(), run.path.name))
 
     def find(self, reference: str) -> StoredRun:
@@ -145,7 +148,7 @@ class Store:
         for folder in (self.folder / given, given.parent if given.name == RESULT_FILE else given):
             if reference and (folder / RESULT_FILE).is_file():
                 return read_run(folder)
-        matches = [f for f in self._folders() if reference and f.name.startswith(reference)]
+        matches = [f for f in self.folders() if reference and f.name.startswith(reference)]
         if not matches:
             raise InputError(f"no run {reference!r} in {self.folder}; `bench list` shows them.")
         if len(matches) > 1:
@@ -153,5 +156,5 @@ class Store:
             raise InputError(f"{reference!r} fits {len(matches)} runs ({some}); give more of it.")
         return read_run(matches[0])
 
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
         return sorted(file.parent for file in self.folder.glob(f"*/{RESULT_FILE}"))

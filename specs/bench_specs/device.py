@@ -75,7 +75,7 @@ class Device:
     """`--device auto` takes the detected device with the highest; the CPU has 0, CUDA 10."""
 
     def look(self) -> DeviceInfo | None:
-        """What this machine has, asked with no tensor library. For scripts, in the `bench` process."""
+        """What this machine has, asked with no tensor library. For scripts and `bench record`."""
         return None
 
     def prepare(self) -> None:

@@ -224,7 +224,9 @@ class LogRecord(Record):
 
     format: str
     source: str | None = None
-    """The file, or the command."""
+    """The file, or the trainer's command."""
+    command: str | None = None
+    """The `bench` command that read it."""
     parameters: int | None = None
     """As the log states it."""
     memory: Memory | None = None

@@ -11,7 +11,6 @@ from corecli.analysis.same_work import same_work
 from corecli.results.store import read_run
 
 NAN, INF = math.nan, math.inf
-TINY, LARGE = {"hidden": 64, "layers": 4}, {"hidden": 768, "layers": 12}
 SKIPPED = {"skipped": True} | dict.fromkeys(("loss", "grad_norm", "param_norm", "lr"))
 
 
@@ -30,12 +29,12 @@ def curve(steps=30, changes=None, inherited=0, **everywhere):
 def stored(tmp_path):
     numbers = itertools.count()
 
-    def store(steps, precision="fp32", model=TINY, **keys):
+    def store(steps, precision="fp32", **keys):
         folder = tmp_path / f"run{next(numbers)}"
         folder.mkdir()
         result = {"run_id": folder.name, "created": "2026-01-01T00:00:00Z", "status": "ok"}
         result |= {"framework": {"name": "any"}, "work_id": "w1-a", "work": {"seq_len": 8}}
-        result |= {"workload": {"precision": precision, "model": model}}
+        result |= {"workload": {"precision": precision}}
         (folder / "result.json").write_text(json.dumps(result | keys))
         (folder / "steps.jsonl").write_text("".join(f"{Step(**s).to_json()}\n" for s in steps))
         return read_run(folder)
@@ -145,6 +144,17 @@ def test_the_lower_precision_decides(stored, precisions):
     assert same_work(baseline, stored(curve(**OFF), precisions[1])).same_work == "verified"
     doubled = same_work(baseline, stored(curve(grad_norm=4.0), precisions[1]))
     assert (doubled.same_work, doubled.tolerance.source) == ("mismatch", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "step", "verdict"),
+    [(10**6, 20, "mismatch"), (10**8, 1, "mismatch"), (10**8, 4, "verified")],
+)
+def test_a_large_model_may_drift_but_must_start_alike(stored, parameters, step, verdict):
+    runs = (
+        stored(c, summary={"parameters": parameters}) for c in (curve(), curve(changes={step: OFF}))
+    )
+    assert same_work(*runs).same_work == verdict
 
 
 def test_a_given_tolerance_replaces_ours_and_is_reported(stored):

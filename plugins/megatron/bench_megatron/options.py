@@ -11,7 +11,7 @@ class MegatronOptions(FrameworkOptions):
     """Options of megatron-core."""
 
     script: str | None = None
-    """Run this script of a Megatron-LM checkout, such as its `pretrain_gpt.py`, and read its log."""
+    """Run this script of a Megatron-LM checkout, such as `pretrain_gpt.py`, and read its log."""
     args: Words = ()
     """More arguments for `script`. They come last, and so win."""
     distributed_optimizer: bool | None = None

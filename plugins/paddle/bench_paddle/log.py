@@ -16,7 +16,8 @@ _LINE = re.compile(
 _EVALUATION = re.compile(rf"\beval_loss: ({NUMBER}), ")
 _ARGUMENT = re.compile(r"\] - (\w{1,60}) {0,60}: (.{1,2000})")
 _COUNT = re.compile(
-    r"- +(Total train batch size|Total optimization steps|Number of trainable).{0,60} = ([\d,]{1,20})"
+    r"- +(Total train batch size|Total optimization steps|Number of trainable)"
+    r".{0,60} = ([\d,]{1,20})"
 )
 _AXES = {"tp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}
 _AXES["cp"] = "context_parallel_degree"

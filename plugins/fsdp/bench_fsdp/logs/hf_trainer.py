@@ -21,7 +21,8 @@ _BAR = re.compile(
     r"%\|[^|]{0,400}\| *(\d{1,12})/(\d{1,12}) \[([\d:]{1,12})<[^\]]{0,40}(?:it/s|s/it)"
 )
 _COUNT = re.compile(
-    r"(Total train batch size|Total optimization steps|trainable parameters).{0,60} = (\d[\d,]{0,20})"
+    r"(Total train batch size|Total optimization steps|trainable parameters).{0,60}"
+    r" = (\d[\d,]{0,20})"
 )
 _COARSEST_BAR = 10
 """The bar counts whole seconds, so it times only lines that are at least this far apart."""
@@ -119,7 +120,7 @@ class TrainerLog(LogReader):
         return steps
 
     def _note_total_time(self) -> None:
-        """It stands for the lines only if they reach the last step, of a run that was not resumed."""
+        """It stands for the lines only if they reach the run's last step."""
         summary, (last, entry) = self._summary, self._before or (0, {})
         seconds = summary.get("train_runtime", 0)
         steps = summary.get("train_steps_per_second", 0) * seconds
@@ -162,7 +163,7 @@ class TrainerLog(LogReader):
         return [self._step(line.step or 0, line.entry) for line in ready]
 
     def _step(self, number: int, entry: Entry) -> LogStep:
-        """Time and tokens are running totals. The log's own rates mean several things, and go unread."""
+        """Time and tokens are running totals. The log's rates mean several things, and go unread."""
         step = LogStep(number, entry["loss"], entry.get("grad_norm"), entry.get("learning_rate"))
         step.eval_loss = entry.get("eval_loss")
         start, before = self._before or (0, {"train_runtime": 0.0, "num_input_tokens_seen": 0.0})

@@ -1,0 +1,48 @@
+"""The command that runs a stored workload again, with no file of the result."""
+
+import json
+import shlex
+from typing import Any
+
+from bench_specs import ModelSpec, Result, Workload
+from corecli.models.source import model_fields, presets
+from corecli.workload.request import flattened
+
+_FLAGS = (
+    *("steps", "seq_len", "global_batch", "micro_batch", "dp", "tp", "pp", "vpp", "layout"),
+    *("data", "weights", "precision", "device", "threads", "repeat"),
+)
+
+
+def reproduce(result: Result) -> str | None:
+    if result.log and result.log.command:
+        return result.log.command
+    name, keys = result.workload.get("model", {}).get("name"), flattened(result.workload)
+    if name is None:
+        return None
+    words = ["bench", "run", "-f", result.framework.name, "--model", name]
+    usual = _defaults(result.workload["model"])
+    for key, value in keys.items():
+        if key in ("frameworks", "tags", "model.name") or value in (usual.get(key), {}):
+            continue
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        words += (
+            [f"--{key.replace('_', '-')}", text] if key in _FLAGS else ["--set", f"{key}={text}"]
+        )
+    return shlex.join(words)
+
+
+def _defaults(model: dict[str, Any]) -> dict[str, Any]:
+    fields = {
+        k: f.get_default(call_default_factory=True)
+        for k, f in Workload.model_fields.items()
+        if not f.is_required()
+    }
+    usual = json.loads(json.dumps(fields, default=lambda spec: spec.to_dict()))
+    # Any other model would have to be fetched, so all of its fields are spelt out.
+    if model["name"] in presets():
+        preset = model_fields(model["name"]) | {"name": model["name"]}
+        # Overriding one field may change those derived from it, so only a whole match counts.
+        if ModelSpec.model_validate(preset).to_dict() == model:
+            usual["model"] = model
+    return flattened(usual)
