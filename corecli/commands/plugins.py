@@ -1,10 +1,12 @@
 """`bench plugins`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from corecli.commands.flags import JsonFlag
+from corecli.commands.run import MISMATCH
 from corecli.output import print_json, stdout, table
 
 app = typer.Typer(help="What is installed, and what it can do.", no_args_is_help=True)
@@ -60,3 +62,48 @@ def list_options(
     for entry in entries:
         listing.add_row(entry.key, entry.type, entry.default_text, entry.meaning)
     stdout.print(listing, soft_wrap=False)
+
+
+@app.command("check")
+def check(
+    name: Annotated[str, typer.Argument(help="An installed plugin.")],
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Set a key in every run; repeatable."),
+    ] = None,
+    only: Annotated[str | None, typer.Option(help="Run the checks whose name holds this.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run the conformance checks on a plugin. Exits 3 if one fails."""
+    from corecli.plugins.conformance import run_checks
+
+    failed = False
+    for found in run_checks(name, [f"--set={text}" for text in assignments or ()], only):
+        failed |= found.status == "failed"
+        if as_json:
+            print_json(found)
+        else:
+            text = ": ".join(filter(None, [f"{found.status:<8}{found.check}", found.message]))
+            stdout.print(text, style="red" if found.status == "failed" else None)
+    raise typer.Exit(MISMATCH if failed else 0)
+
+
+@app.command("new")
+def new(
+    name: Annotated[str, typer.Argument(help="Such as mychip: the package is bench-NAME.")],
+    kind: Annotated[
+        str, typer.Option(help="framework, device, collector, skip, cost or log.")
+    ] = "framework",
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Where to put the package's folder.")
+    ] = Path(),
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a working plugin to start from."""
+    from corecli.plugins.scaffold import write_package
+
+    folder, install = write_package(name, kind, output)
+    if as_json:
+        print_json({"path": str(folder), "install": install})
+    else:
+        stdout.print(f"Wrote {folder}. Next:\n  {install}\n  bench plugins check {name}")

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from bench_specs import UnsupportedError
+from bench_specs import Support, UnsupportedError
 from bench_specs.base import Document
+from corecli.errors import describe_error
 from corecli.plugins.install import first_party, install_command, reinstall_command
 from corecli.plugins.loading import Plugin
 from corecli.plugins.manager import get_plugins
@@ -25,6 +26,12 @@ class PluginEntry(Document):
     framework_version: str | None = None
     devices: list[str] | None = None
     """With `--probe`, those that its framework sees."""
+    modes: dict[str, dict[str, Support]] | None = None
+    """What each of its frameworks declares."""
+    device_names: list[str] | None = None
+    launchers: list[str] | None = None
+    log_examples: dict[str, str] | None = None
+    """Its log formats, each with a few lines of it."""
     usable: bool = True
     problem: str | None = None
     fix: str | None = None
@@ -58,8 +65,15 @@ def _entry(plugin: Plugin, with_probe: bool) -> PluginEntry:
         version=plugin.version,
         hooks=plugin.hooks,
         frameworks=[framework.name for framework in plugin.frameworks],
+        modes={each.name: dict(each.modes) for each in plugin.frameworks} or None,
+        device_names=[device.name for device in plugin.devices] or None,
+        launchers=[launcher.name for launcher in plugin.launchers] or None,
         problem=plugin.problem,
     )
+    try:
+        entry.log_examples = {kind.name: kind.example for kind in plugin.log_readers()} or None
+    except Exception as error:
+        entry.problem = describe_error(error)
     extra = None
     for framework in plugin.frameworks:
         state, extra = usability(framework), framework.extra

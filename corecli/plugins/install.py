@@ -32,6 +32,13 @@ def install_command(name: str, python: str = sys.executable) -> str:
     return _pip(python, [*_requirement(core), *plugin])
 
 
+def develop_command(folder: Path, extra: str) -> str:
+    """Installs a plugin that is being written."""
+    return _pip(
+        sys.executable, [*_requirement(distribution("bench-core")), "-e", f"{folder}{extra}"]
+    )
+
+
 def reinstall_command(plugin: Distribution, extra: str | None, python: str = sys.executable) -> str:
     """Installs a plugin again, with `extra`, from wherever it came."""
     return _pip(python, [*_requirement(distribution("bench-core")), *_requirement(plugin, extra)])

@@ -8,8 +8,17 @@ from typing import Any
 
 import pluggy
 
-from bench_specs import API_VERSION, BenchError, Device, Framework, Launcher, Options, hooks
-from corecli.errors import describe_error
+from bench_specs import (
+    API_VERSION,
+    BenchError,
+    Device,
+    Framework,
+    Launcher,
+    LogReader,
+    Options,
+    hooks,
+)
+from corecli.errors import describe_error, suggestion
 
 
 @dataclass
@@ -25,6 +34,9 @@ class Plugin:
     devices: list[Device] = field(default_factory=list)
     launchers: list[Launcher] = field(default_factory=list)
     options: type[Options] | None = None
+
+    def log_readers(self) -> list[type[LogReader]]:
+        return list(getattr(self.module, "bench_log_readers", list)() or ())
 
     @property
     def version(self) -> str | None:
@@ -52,7 +64,13 @@ def _load(entry: EntryPoint) -> Plugin:
         raise BenchError(f"it {found}, and this bench has hook API {API_VERSION}")
     alone = new_manager()
     alone.register(module, entry.name)
-    alone.check_pending()
+    known = [name for name in vars(hooks) if name.startswith("bench_")]
+    for caller in alone.get_hookcallers(module) or ():
+        if not caller.has_spec() and not any(each.optionalhook for each in caller.get_hookimpls()):
+            raise BenchError(f"there is no hook {caller.name}{suggestion(caller.name, known)}")
+    for name in known:
+        if callable(getattr(module, name, None)) and not alone.parse_hookimpl_opts(module, name):
+            raise BenchError(f"its {name} is not marked with @hookimpl")
     return Plugin(
         entry.name,
         entry.dist,

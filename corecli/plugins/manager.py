@@ -1,8 +1,10 @@
 """All installed plugins behind typed calls, so that nothing else touches pluggy."""
 
+import os
+import sys
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar, cast
 
 from bench_specs import (
@@ -28,6 +30,8 @@ from corecli.plugins.loading import Plugin, load_plugin, new_manager
 
 T = TypeVar("T")
 
+DISABLE = "BENCH_DISABLE_PLUGINS"
+
 
 class Plugins:
     def __init__(self) -> None:
@@ -38,8 +42,12 @@ class Plugins:
         self._manager = new_manager()
         self._hook = self._manager.hook
         entries = entry_points(group=hooks.PROJECT)
-        for entry in sorted(entries, key=lambda entry: (entry.name != "core", entry.name)):
-            self._add(load_plugin(entry))
+        off = {name.strip() for name in os.environ.get(DISABLE, "").split(",")}
+        for entry in sorted(entries, key=_precedence):
+            if entry.name in off:
+                self.installed.append(Plugin(entry.name, entry.dist, f"{DISABLE} turns it off"))
+            else:
+                self._add(load_plugin(entry))
 
     def _add(self, plugin: Plugin) -> None:
         tables: list[tuple[dict[str, Any], list[Any]]] = [
@@ -63,7 +71,7 @@ class Plugins:
         if name not in self.frameworks:
             for plugin in self.installed:
                 if plugin.name == name and plugin.problem:
-                    raise InputError(f"the {name} plugin is broken: {plugin.problem}")
+                    raise InputError(f"the {name} plugin cannot be used: {plugin.problem}")
             if name in first_party():
                 raise InputError(
                     f"the {name} plugin (bench-{name}) is not installed; run: "
@@ -100,7 +108,16 @@ class Plugins:
         return found
 
     def log_readers(self) -> dict[str, type[LogReader]]:
-        return {kind.name: kind for answer in self._hook.bench_log_readers() for kind in answer}
+        """Each plugin's are asked for by themselves, so that a broken one costs only its own."""
+        found: dict[str, type[LogReader]] = {}
+        for plugin in self.installed:
+            try:
+                found = {kind.name: kind for kind in plugin.log_readers()} | found
+            except Exception as error:
+                print(
+                    f"warning: {plugin.name} reads no log: {describe_error(error)}", file=sys.stderr
+                )
+        return found
 
     def trainer_metrics(self, framework: str, trainer: Trainer[Any]) -> dict[str, float]:
         answers = self._hook.bench_trainer_metrics(framework=framework, trainer=trainer)
@@ -122,6 +139,11 @@ class Plugins:
     def layout_costs(self, cost: str, workload: Workload) -> LayoutCosts | None:
         answer = self._hook.bench_layout_costs(cost=cost, workload=workload)
         return cast("LayoutCosts | None", answer)
+
+
+def _precedence(entry: EntryPoint) -> tuple[bool, bool, str]:
+    """Of two plugins that claim a name, the first to load keeps it."""
+    return entry.name != "core", entry.name not in first_party(), entry.name
 
 
 def _find(kind: str, name: str, table: Mapping[str, T]) -> T:

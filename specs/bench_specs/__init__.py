@@ -1,7 +1,7 @@
 """The contract between bench and its plugins.
 
 These names are the public API, with the modules `rope` and `torch_support`, which import NumPy and
-torch and so are left for trainers to import.
+torch and so are left for trainers to import, and the package `testing`.
 """
 
 from bench_specs.collector import Collector

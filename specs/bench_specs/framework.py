@@ -35,6 +35,8 @@ class Support:
     """Why it cannot run on a CPU."""
     no_gpu: str | None = None
     """Why it cannot run on an accelerator."""
+    flags: str | None = None
+    """For a mode of the framework's own: flags that turn it on, for `bench plugins check`."""
 
 
 @dataclass(frozen=True)

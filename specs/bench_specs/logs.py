@@ -81,6 +81,8 @@ class LogReader:
     name: ClassVar[str]
     """What `--format` takes."""
     framework: ClassVar[str]
+    example: ClassVar[str] = ""
+    """A few lines of the format, with two steps or more, for `bench plugins check`."""
     logs_next_rate: ClassVar[bool] = False
     """Whether a line shows the learning rate of the step after its own."""
 

@@ -150,7 +150,7 @@ def test_a_non_finite_loss_is_diverged(toy):
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_usable(toy, started):
     flags = (*SMALL, "--dp", 2, "--checkpoint-every", 2)
     fault = ("--set", "bigram.fault=stall_save", "--set", "bigram.fault_after=4")
-    half_saved = "*/checkpoints/partial-00000004/weights1.npy"
+    half_saved = "*/checkpoints/partial-00000004/rank1.npy"
 
     def saving():
         steps = [file.read_text().count("\n") for file in toy.results.glob("*/steps.jsonl")]

@@ -69,6 +69,8 @@ def make_optimizer(parameters, spec):
 
 def rate(spec, trained, steps):
     """The rate of the `trained`th update, counted from 1."""
+    if spec["schedule"] == "constant":
+        return spec["lr"]
     if trained <= spec["warmup_steps"]:
         return spec["lr"] * trained / spec["warmup_steps"]
     gone = (trained - spec["warmup_steps"]) / (steps - spec["warmup_steps"])

@@ -73,8 +73,9 @@ function drawDifferences(holder, runs) {
     }),
     ...[...limits.values()].map((limit) => ({ ...limit, name: "tolerance", mode: "lines", line: { color: "#b3261e", dash: "dash", width: 1.2 } })),
   ];
-  const axes = { x: { title: "step (dashed: the tolerance; a difference of 0 is drawn at 1e-9)" }, y: { type: "log", exponentformat: "e" } };
-  if (runs.length) chart(holder, "difference", "Loss difference from the baseline", traces, axes);
+  const note = "Dashed: the tolerance. A difference of 0 is drawn at 1e-9.";
+  const axes = { x: { title: "step" }, y: { type: "log", exponentformat: "e" } };
+  if (runs.length) chart(holder, "difference", "Loss difference from the baseline", traces, { ...axes, note });
 }
 
 function drawCollectors(runs) {

@@ -38,10 +38,10 @@ const waiting = new IntersectionObserver((entries) => {
   }
 }, { rootMargin: "900px" });
 
-function chart(holder, name, title, traces, { x = {}, y = {}, ...more } = {}) {
+function chart(holder, name, title, traces, { x = {}, y = {}, note = null, ...more } = {}) {
   const plot = element("div", { className: "plot" });
   plot.dataset.chart = name;
-  holder.append(element("div", { className: "card" }, element("h3", {}, title), plot));
+  holder.append(element("div", { className: "card" }, element("h3", {}, title, note && element("small", {}, note)), plot));
   const axis = { gridcolor: "#eef0f4", zeroline: false, automargin: true, exponentformat: "SI" };
   const layout = {
     margin: { l: 10, r: 14, t: 8, b: 10 },
@@ -63,7 +63,7 @@ function line(run, series, more = {}) {
     name: plain(run.label),
     meta: { run: run.id },
     mode: series.x.length < 8 ? "lines+markers" : "lines",
-    line: { color: run.colour, width: 1.8 },
+    line: { color: run.colour, width: run.width },
     ...more,
   };
 }

@@ -27,7 +27,11 @@ function update() {
   // Until the reader chooses, the first group that is shown is plotted.
   const usual = visible.filter((run) => run.group === visible[0].group).slice(0, PLOTTED_AT_FIRST);
   const plotted = visible.filter((run) => state.picks.get(run.id) ?? usual.includes(run));
-  plotted.forEach((run, index) => { run.colour = COLOURS[index % COLOURS.length]; });
+  // Verified curves coincide, so the lower lines are wider, and all stay in sight.
+  plotted.forEach((run, index) => {
+    run.colour = COLOURS[index % COLOURS.length];
+    run.width = 1.4 + (plotted.length <= 4 ? 0.9 * (plotted.length - 1 - index) : 0);
+  });
   const shown = new Map(visible.map((run) => [run.id, run]));
   for (const row of document.querySelectorAll("tr[data-run]")) {
     const run = shown.get(row.dataset.run), box = row.querySelector("input");
@@ -39,7 +43,8 @@ function update() {
   byId("nothing").hidden = visible.length > 0 || data.runs.length === 0;
   state.plotted = plotted;
   redrawCurves();
-  drawPipelines(plotted);
+  const pipelined = (runs) => runs.filter((run) => run.pipeline);
+  drawPipelines(pipelined(plotted).length ? pipelined(plotted) : pipelined(visible).slice(0, 2));
   drawSweeps(visible);
   drawCollectors(plotted);
   drawDetails(plotted, byId("all-keys").checked);

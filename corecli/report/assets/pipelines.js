@@ -2,8 +2,7 @@
 
 const PHASES = { forward: "#7fb0ea", backward: "#2563b8", optimizer: "#1a8a5a", idle: "#dfe3e9" };
 
-function drawPipelines(runs) {
-  const pipelined = runs.filter((run) => run.pipeline);
+function drawPipelines(pipelined) {
   const holder = section("pipelines", pipelined.length);
   for (const run of pipelined) {
     const { stages, timeline, layouts, bottleneck_rank: bottleneck } = run.pipeline;
@@ -26,7 +25,7 @@ function drawPipelines(runs) {
     const legend = { orientation: "h", yanchor: "bottom", y: 1.02, traceorder: "normal" };
     chart(charts, "stages", "Time in a step", phases, { x: { title: "ms" }, y, barmode: "stack", showlegend: true, legend });
     if (stages.every((stage) => stage.peak_memory_bytes)) {
-      const memory = { ...bars, marker: { color: run.colour }, x: stages.map((stage) => stage.peak_memory_bytes / 2 ** 30) };
+      const memory = { ...bars, marker: { color: PHASES.backward }, x: stages.map((stage) => stage.peak_memory_bytes / 2 ** 30) };
       chart(charts, "stage-memory", "Peak memory", [memory], { x: { title: "GiB" }, y });
     }
     if (timeline) {

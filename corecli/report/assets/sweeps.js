@@ -42,7 +42,7 @@ function drawSweeps(runs) {
     const traces = lines(best, (run) => run.devices, (run, own) => run.speed / own[0].speed);
     const counts = [...new Set(alike.map((run) => run.devices))];
     const axes = { x: { title: "devices", type: "log", tickvals: counts }, y: { rangemode: "tozero", tickformat: ".0%" }, showlegend: true };
-    if (best.length) charts.push(["scaling", `Scaling efficiency on ${alike[0].model}`, traces, axes]);
+    if (best.length) charts.push(["scaling", `Scaling efficiency on ${alike[0].model.split("/").pop()}`, traces, axes]);
   }
   const holder = section("sweeps", charts.length);
   for (const each of charts) chart(holder, ...each);

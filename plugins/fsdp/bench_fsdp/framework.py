@@ -24,10 +24,7 @@ from bench_specs import (
     UnsupportedError,
 )
 
-_OWN_MODES = (
-    *("sharded", "sharded_gradients", "sharded_parameters"),
-    *("sequence_parallel", "cpu_offload", "compile"),
-)
+_OWN_MODES = ("sharded", "sharded_gradients", "sharded_parameters", "compile")
 
 
 class Fsdp(Framework[FsdpOptions]):
@@ -37,6 +34,8 @@ class Fsdp(Framework[FsdpOptions]):
     extra = "framework"
     modes = {
         **dict.fromkeys((*MODES, *_OWN_MODES), Support()),
+        "sequence_parallel": Support(flags="--tp 2 --set fsdp.sequence_parallel=true"),
+        "cpu_offload": Support(flags="--dp 2 --set fsdp.cpu_offload=true"),
         "fsdp1_cpu_offload": Support(
             no_cpu="FSDP1's offload needs an accelerator's pinned memory; use fsdp.strategy=fsdp2"
         ),

@@ -19,6 +19,10 @@ _SIZES = {"total_batch_size": 256, "sequence_length": 64, "batch_size": 4}
 
 class InfiniTrainLog(LogReader):
     name = framework = "infinitrain"
+    example = "".join(
+        f"main.cc:1] step {step}/3 | train loss {loss} | lr 1.00e-04 | (250.00 ms | 4096 tok/s)\n"
+        for step, loss in enumerate((5.25, 5.125, 5.0625), 1)
+    )
 
     def __init__(self) -> None:
         super().__init__()

@@ -32,7 +32,9 @@ class Megatron(Framework[MegatronOptions]):
     )
     extra = "framework"
     modes = {
-        **dict.fromkeys((*MODES, "sharded", "sequence_parallel", "overlap"), Support()),
+        **dict.fromkeys((*MODES, "sharded"), Support()),
+        "sequence_parallel": Support(flags="--tp 2 --set megatron.sequence_parallel=true"),
+        "overlap": Support(flags="--dp 2 --set megatron.overlap_param_gather=true"),
         "transformer_engine": Support(no_cpu="Transformer Engine has only CUDA kernels"),
         "fused_kernels": Support(no_cpu="Megatron's fusions are written for CUDA"),
     }

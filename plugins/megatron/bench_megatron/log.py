@@ -25,6 +25,11 @@ _MILLISECONDS, _SECONDS = "elapsed time per iteration (ms)", "elapsed time per i
 class MegatronLog(LogReader):
     name = framework = "megatron"
     logs_next_rate = True
+    example = "".join(
+        f" iteration {step}/ 3 | elapsed time per iteration (ms): 250.0 | global batch size: 8 |"
+        f" lm loss: {loss} | grad norm: 1.500 | number of nan iterations: 0 |\n"
+        for step, loss in enumerate(("5.250000E+00", "5.125000E+00", "5.062500E+00"), 1)
+    )
 
     def __init__(self) -> None:
         super().__init__()

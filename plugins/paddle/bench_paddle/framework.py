@@ -23,7 +23,6 @@ from bench_specs import (
     UnsupportedError,
 )
 
-_OWN_MODES = ("sharded", "sharded_gradients", "sharded_parameters", "sequence_parallel", "overlap")
 _NO_OFFLOAD = "the plugin does not drive fleet's offload"
 _NO_COMPILE = "the plugin runs Paddle's dynamic graph, without paddle.jit.to_static"
 
@@ -34,7 +33,11 @@ class Paddle(Framework[PaddleOptions]):
     requires = (Package("paddle", ("paddlepaddle", "paddlepaddle-gpu"), "3.3"),)
     extra = "cpu"
     modes = {
-        **dict.fromkeys((*MODES, *_OWN_MODES), Support()),
+        **dict.fromkeys((*MODES, "sharded"), Support()),
+        "sharded_gradients": Support(flags="--dp 2 --set paddle.sharding_stage=2"),
+        "sharded_parameters": Support(flags="--dp 2 --set paddle.sharding_stage=3"),
+        "sequence_parallel": Support(flags="--tp 2 --set paddle.sequence_parallel=true"),
+        "overlap": Support(flags="--dp 2 --set paddle.sharding_stage=2 --set paddle.overlap=true"),
         "bf16": Support(no_cpu="Paddle has no bf16 kernels for a CPU; use --precision fp32"),
         "fused_kernels": Support(no_cpu="Paddle's fused kernels are written for CUDA"),
         "cpu_offload": Support(no_cpu=_NO_OFFLOAD, no_gpu=_NO_OFFLOAD),

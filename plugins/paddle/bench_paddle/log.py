@@ -26,6 +26,12 @@ _AXES["cp"] = "context_parallel_degree"
 class PaddleNlpLog(LogReader):
     name, framework = "paddlenlp", "paddle"
     logs_next_rate = True
+    example = "".join(
+        f"[    INFO] - loss: {loss}, learning_rate: 0.001, global_step: {step}, "
+        "interval_runtime: 0.25, interval_samples_per_second: 32.0, "
+        "interval_steps_per_second: 4.0, progress_or_epoch: 0.1\n"
+        for step, loss in enumerate((5.25, 5.125, 5.0625), 1)
+    )
 
     def __init__(self) -> None:
         super().__init__()

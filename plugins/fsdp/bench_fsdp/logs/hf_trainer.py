@@ -39,6 +39,11 @@ class _Line:
 
 class TrainerLog(LogReader):
     name, framework = "hf-trainer", "transformers"
+    example = "".join(
+        f"{{'loss': {loss}, 'epoch': 0.{step}, 'train_runtime': {step / 4}}}\n"
+        f" 50%|#####     | {step}/3 [00:01<00:01,  4.00it/s]\n"
+        for step, loss in enumerate((5.25, 5.125, 5.0625), 1)
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -163,7 +168,7 @@ class TrainerLog(LogReader):
         return [self._step(line.step or 0, line.entry) for line in ready]
 
     def _step(self, number: int, entry: Entry) -> LogStep:
-        """Time and tokens are running totals. The log's rates mean several things, and go unread."""
+        """Time and tokens are running totals. The log's rates are ambiguous, and go unread."""
         step = LogStep(number, entry["loss"], entry.get("grad_norm"), entry.get("learning_rate"))
         step.eval_loss = entry.get("eval_loss")
         start, before = self._before or (0, {"train_runtime": 0.0, "num_input_tokens_seen": 0.0})

@@ -23,6 +23,10 @@ _DEVICE = re.compile(r"capacity: (.{1,80}?)(?: \(\d+\))? with [\d.]+GiB memory")
 
 class TorchtitanLog(LogReader):
     name = framework = "torchtitan"
+    example = "".join(
+        f"INFO - step: {step}  loss: {loss}  memory: 1.50GiB(9.00%)  tps: 4,096  mfu: 9.00%\n"
+        for step, loss in enumerate((5.25, 5.125, 5.0625), 1)
+    )
 
     def read_line(self, line: str) -> Sequence[LogStep]:
         facts = self.facts

@@ -1,0 +1,46 @@
+"""The reference workloads, and the curves that transformers trained on them."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from bench_specs.testing.command import Document
+
+_COMMON = {"steps": 8, "seq_len": 16, "global_batch": 12, "warmup_steps": 1, "threads": 1}
+_SHAPE = {"vocab": 257, "hidden": 48, "layers": 6, "max_positions": 32, "init_std": 0.1}
+_GPT2 = {"name": "reference-gpt2", "family": "gpt2", "heads": 12, **_SHAPE}
+_LLAMA = {"name": "reference-llama", "family": "llama", "heads": 4, "kv_heads": 2, "ffn": 80}
+_LLAMA |= _SHAPE
+# No value is a default, so a trainer that drops one is found.
+_ADAMW = {"name": "adamw", "lr": 3e-3, "betas": [0.85, 0.97], "eps": 1e-5, "weight_decay": 0.2}
+_ADAMW |= {"clip": 0.5, "schedule": "cosine", "warmup_steps": 2, "min_lr": 3e-4}
+
+WORKLOADS: dict[str, Document] = {
+    "llama": _COMMON | {"model": _LLAMA, "optimizer": _ADAMW},
+    "gpt2": _COMMON | {"model": _GPT2, "optimizer": _ADAMW},
+    "sgd": _COMMON | {"model": _GPT2, "optimizer": {"name": "sgd", "lr": 0.05, "clip": 0}},
+}
+WORKLOADS |= {
+    f"{family} {name}": WORKLOADS[family] | keys
+    for family in ("llama", "gpt2")
+    for name, keys in {"skipping": {"skip": [[3, 4]]}, "padded": {"data": "padded.jsonl"}}.items()
+}
+CURVES_FILE = Path(__file__).with_name("references.json")
+
+
+def write_workload(name: str, folder: Path) -> Path:
+    """Its padded samples differ in length, and the first two of each step bear no loss."""
+    lines = []
+    for sample in range(_COMMON["steps"] * _COMMON["global_batch"]):
+        ids = [(7 * sample + 3 * position) % 61 for position in range(4 + sample * 5 % 13)]
+        masked = len(ids) if sample % _COMMON["global_batch"] < 2 else 1 + sample % 3
+        lines.append(json.dumps({"input_ids": ids, "labels": [-100] * masked + ids[masked:]}))
+    (folder / "padded.jsonl").write_text("\n".join([*lines, ""]))
+    (file := folder / "workload.json").write_text(json.dumps(WORKLOADS[name]))
+    return file
+
+
+@cache
+def curve(name: str) -> list[Document]:
+    steps: list[Document] = json.loads(CURVES_FILE.read_text())[name]
+    return steps
