@@ -51,7 +51,7 @@ def prediction(folder: Path) -> None:
     errors: list[float] = []
 
     def row(framework: str) -> list[str]:
-        costs, flags = folder / f"{framework}.json", ("-f", framework, *WORK, "--steps", 11)
+        costs, flags = folder / f"{framework}.json", ("-f", framework, *WORK, "--steps", 13)
         bench(folder, "layout", "plan", *flags, "--cost", "profile", "--save-costs", costs)
         for layout, count in RUNS:
             batch = (*flags, "--global-batch", 2 * count)

@@ -37,6 +37,9 @@ STUDIES = {
         for bugs in [tuple(bugs_of(family))]
     },
     "llama-tiny, defaults": Study("--model llama-tiny", FAINT[:4], FAINT[:3]),
+    "llama-tiny, rate 3e-3, short samples": Study(
+        "--model llama-tiny --set optimizer.lr=3e-3 --set optimizer.eps=1e-5 --seq-len 16"
+    ),
     "Llama of hidden 256, rate 3e-3": Study(
         "--model llama-tiny --set model.hidden=256 --set model.ffn=704 --set model.head_dim=64 "
         "--set model.vocab=4096 --set optimizer.lr=3e-3 --seq-len 64",

@@ -44,6 +44,8 @@ def plain(kind: str, work: Document) -> list[float]:
     command = [sys.executable, "-m", "benchmarks.speed.plain", kind, json.dumps(work)]
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | {"MEETING": f"{folder}/file", "GLOO_SOCKET_IFNAME": "lo"}
+        if kind == "tuned":
+            variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
         ranks = [
             subprocess.Popen(
                 command,
@@ -73,6 +75,7 @@ def side_by_side(folder: Path, name: str, rounds: int, only: list[str] | None) -
     arms: dict[str, Callable[[], list[float]]] = {BASELINE: partial(plain, "loop", work)}
     if name == "reference":
         arms["transformers `Trainer`"] = partial(plain, "trainer", work)
+        arms["the loop, with bench's settings"] = partial(plain, "tuned", work)
     arms |= {
         arm: partial(plugin, arm) for arm in PLUGINS if name == "reference" or arm in FRAMEWORKS
     }

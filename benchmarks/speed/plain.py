@@ -1,4 +1,4 @@
-"""What bench is held against, with nothing of bench in the process.
+"""What bench is held against.
 
 `python -m benchmarks.speed.plain KIND WORKLOAD_JSON` prints each step's seconds. Under dp it is
 started once a rank, with RANK set and a file to meet in.
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+
+from bench_specs.torch_support import choose_cpu_matmul
 
 
 def build_model(spec: dict[str, Any]) -> Any:
@@ -111,4 +113,8 @@ def matmul(work: dict[str, Any]) -> list[float]:
 if __name__ == "__main__":
     kind, given = sys.argv[1], json.loads(sys.argv[2])
     torch.set_num_threads(given["threads"])
-    print(json.dumps({"loop": loop, "trainer": trainer, "matmul": matmul}[kind](given)))
+    if kind in ("tuned", "matmul"):
+        choose_cpu_matmul()
+    print(
+        json.dumps({"loop": loop, "tuned": loop, "trainer": trainer, "matmul": matmul}[kind](given))
+    )

@@ -22,6 +22,7 @@ _MOST_STEPS = 15
 _KEPT = {
     *("frameworks", "seq_len", "micro_batch", "dp", "tp", "cp", "ep", "precision", "device"),
     *("recompute", "launcher", "nodes", "step_timeout", "optimizer", "plugins"),
+    *("keep_memory", "pin_cores", "start_timeout"),
 }
 
 

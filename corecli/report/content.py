@@ -91,7 +91,7 @@ def gather(runs: Sequence[StoredRun], unreadable: Sequence[str]) -> Content:
     budgets = series.budgets([len(curves[row.standing.run.path]) for _, row in rows])
     data = []
     for (group, row), points in zip(rows, budgets, strict=True):
-        baseline = group.baseline and curves[group.baseline.standing.run.path]
+        baseline = curves[group.baseline.standing.run.path] if group.baseline else None
         data.append(_data(row, group, curves[row.standing.run.path], baseline, points))
         data[-1]["group"] = next(i for i, each in enumerate(groups) if each is group)
     found = [row.standing.comparison for _, row in rows if row.standing.comparison]

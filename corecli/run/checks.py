@@ -84,6 +84,9 @@ def check_framework(framework: Framework[Any], job: Job[Any]) -> None:
             raise UnsupportedError(
                 f"{name} cannot run {label} on {job.device.name}: {reason.rstrip('.')}."
             )
+    for key in ("keep_memory", "pin_cores"):
+        if getattr(job.workload, key) and (not on_cpu or framework.is_script(job.options)):
+            raise UnsupportedError(f"{key} applies only to bench's own trainers on a CPU.")
     if job.workload.pp > 1:
         get_plugins().format_layout(name, job.layout, job.workload.pp)
     framework.check(job)

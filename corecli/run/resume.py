@@ -80,9 +80,9 @@ def _skips(earlier: StoredRun, workload: Workload, past: list[Step]) -> tuple[In
 
 def _check_unchanged(earlier: StoredRun, plan: Plan) -> None:
     result, name = earlier.result, plan.framework.name
-    old_work = result.work or {}
-    for key in sorted((old_work.keys() | plan.work.keys()) - {"skip"}):
-        if (old := old_work.get(key)) != (new := plan.work.get(key)):
+    old_work, new_work = result.work or {}, plan.work or {}
+    for key in sorted((old_work.keys() | new_work.keys()) - {"skip"}):
+        if (old := old_work.get(key)) != (new := new_work.get(key)):
             seeds = result.workload["seed"], plan.workload.seed
             if key in ("data", "weights") and seeds[0] != seeds[1]:
                 key, (old, new) = "seed", seeds

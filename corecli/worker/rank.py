@@ -17,13 +17,14 @@ from bench_specs import (
     Trainer,
     TrainerContext,
 )
-from corecli.metrics.environment import describe_environment
+from corecli.metrics.environment import describe_environment, usable_cores
 from corecli.models.weights import open_weights
 from corecli.plugins.manager import get_plugins
 from corecli.worker.job import JobFile
 from corecli.worker.loop import Loop
 from corecli.worker.place import check_world
 from corecli.worker.records import RecordWriter
+from corecli.worker.tuning import tune
 from corecli.workload.job import make_job
 
 
@@ -33,6 +34,7 @@ def run_rank(file: JobFile, rank: Rank, records: RecordWriter) -> Trainer[Any]:
     framework, job = plugins.framework(workload.frameworks[0]), make_job(workload)
     os.environ.update(framework.environment(job, rank))
     device, threads = job.device, workload.threads or 1
+    cores, tuning = usable_cores(), tune(job, rank)
     device.prepare()
     runtime = framework.runtime(device.kind)
     info = _own_device(device.detect(runtime), job, rank)
@@ -43,6 +45,7 @@ def run_rank(file: JobFile, rank: Rank, records: RecordWriter) -> Trainer[Any]:
     context = TrainerContext(job, rank, weights, PhaseTimer(runtime))
     trainer = framework.trainer(context)
     built = trainer.describe()
+    built.settings = built.settings | tuning
     check_world(built.world_size, workload.devices, f"{framework.name} joined")
     if workload.eval_every and not isinstance(trainer, Evaluating):
         raise BenchError(f"{framework.name} declares the mode eval, but has no evaluate().")
@@ -52,7 +55,8 @@ def run_rank(file: JobFile, rank: Rank, records: RecordWriter) -> Trainer[Any]:
         if file.start:
             trainer.load(file.start.checkpoint)
     if not rank.local_rank:
-        records.write("environment", environment=describe_environment(info, threads).to_dict())
+        environment = describe_environment(info, threads).to_dict() | {"cores": cores}
+        records.write("environment", environment=environment)
     # Else a step would now and then pay for a walk over every object of every imported module.
     gc.freeze()
     gc.enable()

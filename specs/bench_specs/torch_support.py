@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,6 +75,25 @@ def _cuda_versions(cuda: Any) -> dict[str, str]:
     if dist.is_nccl_available():
         versions["nccl"] = ".".join(map(str, cuda.nccl.version()))
     return {name: version for name, version in versions.items() if version}
+
+
+def choose_cpu_matmul() -> str:
+    """Move fp32 products to oneDNN where that is far faster, and return the library in use.
+
+    MKL keeps its AVX-512 code for Intel's CPUs, which halves the rate on AMD's. torch sends fp32
+    products to oneDNN only when allowed to round them to bf16. oneDNN takes up that offer only
+    with AMX, and a trial product shows that it has not.
+    """
+    cpuinfo, matmul = Path("/proc/cpuinfo"), getattr(torch.backends.mkldnn, "matmul", None)
+    features = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+    if matmul is None or not {"AuthenticAMD", "avx512_bf16"} <= features or "amx_bf16" in features:
+        return "torch's default"
+    matmul.fp32_precision = "bf16"
+    left, right = torch.rand(2, 256, 256, generator=torch.Generator().manual_seed(0)) - 0.5
+    if (left @ right - left.double() @ right.double()).abs().max() < 1e-4:
+        return "oneDNN, in fp32"
+    matmul.fp32_precision = "ieee"
+    return "torch's default"
 
 
 def join_ranks(context: TrainerContext[Any]) -> torch.device:

@@ -24,7 +24,7 @@ SYNTHETIC = "synthetic"
 
 PER_FRAMEWORK_KEYS = (
     *("micro_batch", "dp", "tp", "pp", "vpp", "cp", "ep", "layout", "layout_cost"),
-    *("precision", "device", "recompute", "threads", "warmup_steps"),
+    *("precision", "device", "recompute", "threads", "warmup_steps", "keep_memory", "pin_cores"),
 )
 """Keys that leave the work as it is, so that `plugins.<framework>.<key>` may override them."""
 
@@ -123,6 +123,10 @@ class Workload(Spec):
     """Recompute nothing, attention's core, or whole layers in the backward pass."""
     threads: PositiveInt | None = None
     """CPU threads per rank. Default: cores / ranks."""
+    keep_memory: bool | None = None
+    """Keep freed memory in the rank, as a GPU's allocator does. Default: on a CPU, with glibc."""
+    pin_cores: bool | None = None
+    """Give each rank on a CPU cores of its own. Default: off."""
     skip: Annotated[Intervals, BeforeValidator(parse_intervals)] = ()
     """Steps to pass over: `3-5,9` or `[[3,5],[9,9]]`."""
     checkpoint_every: PositiveInt | None = None

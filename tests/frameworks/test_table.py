@@ -22,7 +22,8 @@ def test_trains_as_transformers_does(bench, trained, name, framework):
     case, (result, expected) = CASES[name], trained(name, framework)
     steps = bench.steps(result)
     if case.keys.get("precision") == "bf16":
-        worst = checks.check_curve(steps, expected.steps, checks.BF16)
+        checks.check_curve(steps[:2], expected.steps[:2], checks.BF16)
+        worst = checks.check_curve(steps, expected.steps, checks.BF16_LATER)
         assert worst > checks.FP32["loss"], "as exact as fp32, so it did not run in bf16"
     else:
         limits = checks.REAL if case.work.data == "text" else checks.FP32

@@ -79,14 +79,14 @@ def test_skips_are_a_condition_on_the_step():
 GATHER, REDUCE = "FSDP::all_gather", "FSDP::post_backward_reduce"
 AHEAD, BEHIND = "FSDP::forward_prefetch", "FSDP::backward_prefetch"
 FLAT = "FullyShardedDataParallel"
-FLAT_GATHER, FLAT_REDUCE = "c10d::_allgather_base_", "c10d::_reduce_scatter_base_"
+FLAT_GATHER, FLAT_REDUCE = "c10d::allgather_", "c10d::_reduce_scatter_base_"
 FLAT_AHEAD = f"{FLAT_GATHER} in {FLAT}._pre_forward_prefetch"
 FLAT_BEHIND = f"{FLAT_GATHER} in {FLAT}._pre_backward_prefetch"
 ATTENTION, SILU = "aten::scaled_dot_product_attention", "aten::silu"
 BF16_REDUCE = "gloo:all_reduce c10::BFloat16"
 
 # At dp 2 a rank has 2 micro-batches. The Llama has 7 units: the embedding, 4 layers, the head and
-# the root. FSDP2 keeps the last two gathered for the backward pass, and FSDP1 only the root.
+# the root. FSDP2 keeps the last two gathered for the backward pass, and FSDP1 the root all step.
 EFFECTS = {
     "fsdp2": Effect(
         "--dp 2",
@@ -124,7 +124,7 @@ EFFECTS = {
     "fsdp1": Effect(
         "--dp 2 strategy=fsdp1 forward_prefetch=1",
         {"sharding_strategy": "FULL_SHARD", "fsdp_units": 7},
-        {FLAT_GATHER: 2 * (7 + 6), FLAT_REDUCE: 2 * 7, FLAT_AHEAD: 2 * 6, FLAT_BEHIND: 2 * 6},
+        {FLAT_GATHER: 1 + 2 * (6 + 6), FLAT_REDUCE: 2 * 7, FLAT_AHEAD: 2 * 6, FLAT_BEHIND: 2 * 6},
         resume=True,
     ),
     # A layer of GPT-2 has an attention of 16,640 parameters, and two matrices above 16,384.

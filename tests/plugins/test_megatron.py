@@ -28,7 +28,6 @@ REFUSALS = {
     "--set model.mlp_bias=true": "has only mlp_bias",
     "--pp 2 --layout EttttN|L": "Megatron keeps it with the head",
     "--tp 3": "heads 4 is not a multiple of tp 3",
-    "--vpp 2": "interleaves only across ranks",
     "--pp 2 --vpp 2 --micro-batch 8": "needs a multiple of pp 2 micro-batches",
     "--set optimizer.name=sgd distributed_optimizer=true": "needs optimizer.name=adamw",
     "sequence_parallel=true": "needs tp above 1",

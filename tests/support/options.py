@@ -63,8 +63,11 @@ def check_effect(bench, plugin_path, framework, effect):
     settings, calls = result["framework"]["settings"], result["ranks"][0]["metrics"]
     assert {name: settings.get(name) for name in effect.settings} == effect.settings
     assert {name: calls.get(name, 0) for name in effect.calls} == effect.calls
-    bf16 = result["workload"]["precision"] == "bf16"
-    _check_curves(bench.steps(result), bench.steps(plain), 2e-2 if bf16 else 1e-5)
+    if result["workload"]["precision"] == "bf16":
+        verdict = bench("compare", plain["path"], result["path"], "--json").json["candidates"][0]
+        assert verdict["same_work"] == "verified"
+    else:
+        _check_curves(bench.steps(result), bench.steps(plain), 1e-5)
     if effect.resume:
         resumed = bench.run("--resume", result["path"], "--from-step", 3)
         _check_curves(bench.steps(resumed), bench.steps(result), 1e-6)

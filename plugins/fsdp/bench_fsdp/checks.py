@@ -6,6 +6,8 @@ from bench_fsdp.options import SHARDING_OPTIONS, FsdpJob, schedule, syncs_every_
 
 
 def refusals(job: FsdpJob) -> Iterator[str]:
+    if job.options.cpu_tuning and job.device.kind != "cpu":
+        yield "fsdp.cpu_tuning needs --device cpu."
     yield from _strategy(job)
     if job.options.strategy == "fsdp1":
         yield from _fsdp1(job)
@@ -80,8 +82,6 @@ def _pipeline(job: FsdpJob) -> Iterator[str]:
     options, workload = job.options, job.workload
     pp, vpp, count = workload.pp, workload.vpp, workload.micro_batches
     if pp == 1:
-        if vpp > 1:
-            yield f"vpp {vpp} needs pp above 1."
         if options.schedule:
             yield f"fsdp.schedule {options.schedule} needs pp above 1."
         return

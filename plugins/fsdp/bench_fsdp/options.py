@@ -43,6 +43,8 @@ class FsdpOptions(FrameworkOptions):
     """The pipeline schedule. Default: `interleaved` if vpp is above 1, else `1f1b`."""
     compile: bool = False
     """Run each transformer layer through `torch.compile`."""
+    cpu_tuning: bool | None = None
+    """Multiply with oneDNN on an AMD CPU with AVX-512, where MKL is slow. Default: on a CPU."""
 
     def changed(self, *names: str) -> list[str]:
         """Those of `names` that are away from their defaults."""

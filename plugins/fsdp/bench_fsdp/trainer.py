@@ -15,7 +15,7 @@ from bench_fsdp.strategies import build_part
 from bench_fsdp.tensors import DTYPE_NAMES, held_bytes
 from bench_fsdp.update import Updater
 from bench_specs import Batch, Built, StepOutput, TrainerContext
-from bench_specs.torch_support import allocator_metrics, barrier
+from bench_specs.torch_support import allocator_metrics, barrier, choose_cpu_matmul
 
 if TYPE_CHECKING:
     from bench_fsdp.pipeline import Pipeline
@@ -30,6 +30,8 @@ class FsdpTrainer:
         self._job, self._timer = context.job, context.timer
         workload = context.job.workload
         self._grid = grid = Grid.join(context)
+        tuned = grid.device.type == "cpu" and context.job.options.cpu_tuning is not False
+        self._tuning = {"matmul": choose_cpu_matmul()} if tuned else {}
         stages = context.job.layout.of_rank(grid.rank("pp"), workload.pp)
         self._parts = [build_part(stage, context, grid) for stage in stages]
         self._updater = Updater(self._parts, workload.optimizer, grid)
@@ -55,6 +57,7 @@ class FsdpTrainer:
             "attention": "scaled_dot_product_attention",
             "fused_optimizer": bool(optimizer.defaults["fused"]),
         }
+        settings |= self._tuning
         if part.model.autocast:
             settings["autocast"] = True
         if self._pipeline:

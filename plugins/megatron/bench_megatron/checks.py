@@ -41,8 +41,6 @@ def _tensor_parallel(model: ModelSpec, tp: int) -> Iterator[str]:
 def _interleaving(workload: Workload) -> Iterator[str]:
     if workload.vpp == 1:
         return
-    if workload.pp == 1:
-        yield "Megatron interleaves only across ranks; raise pp or set vpp to 1."
     if workload.micro_batches % workload.pp:
         yield (
             f"Megatron's interleaved schedule needs a multiple of pp {workload.pp} micro-batches, "
@@ -55,6 +53,7 @@ def _options(job: Job[MegatronOptions]) -> Iterator[str]:
     options, workload, choices = job.options, job.workload, choose(job)
     needs = [
         ("distributed_optimizer", workload.optimizer.name == "adamw", "optimizer.name=adamw"),
+        ("cpu_tuning", job.device.kind == "cpu" and not options.script, "bench's trainer on a CPU"),
         ("args", options.script is not None, "megatron.script"),
         ("sequence_parallel", workload.tp > 1, "tp above 1"),
         (

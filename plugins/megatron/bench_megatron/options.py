@@ -32,6 +32,8 @@ class MegatronOptions(FrameworkOptions):
     """Use every fusion that is installed and computes the same function. Default: on CUDA."""
     vocab_multiple: PositiveInt | None = None
     """Pad each tp rank's vocabulary to a multiple of this. Default: 128 on a GPU, 1 on a CPU."""
+    cpu_tuning: bool | None = None
+    """Multiply with oneDNN on an AMD CPU with AVX-512, where MKL is slow. Default: on a CPU."""
 
 
 @dataclass(frozen=True)

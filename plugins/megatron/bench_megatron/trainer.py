@@ -18,7 +18,7 @@ from bench_megatron.optimizer import Optimizer
 from bench_megatron.options import MegatronOptions
 from bench_megatron.weights import initial_values
 from bench_specs import NO_LOSS, Batch, Built, StepOutput, TrainerContext
-from bench_specs.torch_support import allocator_metrics, barrier, join_ranks
+from bench_specs.torch_support import allocator_metrics, barrier, choose_cpu_matmul, join_ranks
 
 
 class MicroBatch(NamedTuple):
@@ -32,6 +32,8 @@ class MegatronTrainer:
         workload = context.job.workload
         self._notes = notes
         self._device = join_ranks(context)
+        tuned = self._device.type == "cpu" and context.job.options.cpu_tuning is not False
+        self._tuning = {"matmul": choose_cpu_matmul()} if tuned else {}
         self._config = transformer_config(context.job)
         parallel_state.initialize_model_parallel(
             workload.tp,
@@ -59,7 +61,9 @@ class MegatronTrainer:
             phases.time_clipping(self._timer)
 
     def describe(self) -> Built:
-        return report.describe(self._chunks, self._optimizer, self._notes)
+        built = report.describe(self._chunks, self._optimizer, self._notes)
+        built.settings |= self._tuning
+        return built
 
     def metrics(self) -> dict[str, float]:
         return report.held_bytes(self._chunks, self._optimizer) | allocator_metrics(self._device)

@@ -22,6 +22,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import (
     group_sharded_stage3,
     group_sharded_storage,
 )
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from bench_paddle.options import PaddleOptions, choose
 from bench_paddle.ports import own_address, reserved_port
@@ -46,6 +47,10 @@ def install(context: TrainerContext[PaddleOptions], notes: list[str]) -> None:
         _tensor_parallel()
     if context.job.workload.pp > 2:
         _link_stages()
+    if context.job.options.overlap:
+        # fleet's fused gradient buffers know the alignment of accelerators only.
+        tensor_fusion_helper.alignment["cpu"] = tensor_fusion_helper.alignment["gpu"]
+        tensor_fusion_helper.get_current_device_type = lambda: "cpu"
     if choose(context.job).sharding_stage > 1:
         _group_sharding()
 

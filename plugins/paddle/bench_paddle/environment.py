@@ -40,7 +40,9 @@ def _cpu_tuning() -> dict[str, str]:
     # On a CPU, strided views are copied by a slow generic kernel before nearly every use.
     tuning = {"FLAGS_use_stride_kernel": "0"}
     cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists() and {"AuthenticAMD", "avx2"} <= set(cpuinfo.read_text().split()):
+    features = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+    if {"AuthenticAMD", "avx2"} <= features:
         # The MKL in Paddle's wheel otherwise takes its SSE2 code on any CPU but Intel's.
-        tuning["MKL_DEBUG_CPU_TYPE"] = "5"
+        avx512 = {"avx512f", "avx512dq", "avx512bw", "avx512vl"} <= features
+        tuning["MKL_DEBUG_CPU_TYPE"] = "7" if avx512 else "5"
     return tuning

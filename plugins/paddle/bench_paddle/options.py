@@ -27,7 +27,7 @@ class PaddleOptions(FrameworkOptions):
     vocab_multiple: PositiveInt | None = None
     """Pad each tp rank's vocabulary to a multiple of this. Default: 128 on a GPU, 1 on a CPU."""
     cpu_tuning: bool | None = None
-    """Turn Paddle's stride kernels off, and MKL's AVX2 code on for AMD. Default: on a CPU."""
+    """Turn Paddle's stride kernels off, and MKL's AVX code on for AMD. Default: on a CPU."""
 
 
 PaddleJob = Job[PaddleOptions]

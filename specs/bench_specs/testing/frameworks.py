@@ -122,5 +122,5 @@ def _check_shares(result: Document) -> None:
         every_layer = len(rank["layers"]) == keys["model"]["layers"]
         if (keys["pp"] > 1 and every_layer) or (keys["tp"] > 1 and rank["parameters"] >= whole):
             raise CheckFailed(
-                f"rank {rank['rank']} holds the whole model. Probably the trainer ignores the split."
+                f"rank {rank['rank']} holds the whole model. Probably the split is ignored."
             )

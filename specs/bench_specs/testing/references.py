@@ -20,10 +20,14 @@ WORKLOADS: dict[str, Document] = {
     "gpt2": _COMMON | {"model": _GPT2, "optimizer": _ADAMW},
     "sgd": _COMMON | {"model": _GPT2, "optimizer": {"name": "sgd", "lr": 0.05, "clip": 0}},
 }
+_VARIANTS: dict[str, Document] = {
+    "skipping": {"skip": [[3, 4]]},
+    "padded": {"data": "padded.jsonl"},
+}
 WORKLOADS |= {
     f"{family} {name}": WORKLOADS[family] | keys
     for family in ("llama", "gpt2")
-    for name, keys in {"skipping": {"skip": [[3, 4]]}, "padded": {"data": "padded.jsonl"}}.items()
+    for name, keys in _VARIANTS.items()
 }
 CURVES_FILE = Path(__file__).with_name("references.json")
 

@@ -22,7 +22,10 @@ class DdpPart(Part):
             super().wrap(), process_group=group, gradient_as_bucket_view=True, init_sync=False
         )
         if self.reduce_dtype == torch.bfloat16:
-            module.register_comm_hook(group, bf16_compress_hook)
+            # DDP refuses the hook without NCCL, going by its name, though gloo sums bf16 too.
+            module.register_comm_hook(
+                group, lambda ranks, bucket: bf16_compress_hook(ranks, bucket)
+            )
         return module
 
     def micro_batch(self, last: bool) -> AbstractContextManager[Any]:
