@@ -1,5 +1,6 @@
 """What the benchmarks share: driving `bench`, registering a plugin, printing tables."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -62,3 +63,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def machine() -> str:
     return f"{cpu_model()}, {usable_cores()} cores"
+
+
+def chosen_parts(parser: argparse.ArgumentParser, known: Collection[str]) -> argparse.Namespace:
+    """The arguments, whose `parts` are those named, or else all."""
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(known)}; default: all")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(known):
+        parser.error(f"no part {', '.join(unknown)}")
+    options.parts = options.parts or list(known)
+    return options

@@ -21,7 +21,7 @@ import numpy as np
 from scipy.signal import lfilter
 
 from bench_specs import Step
-from benchmarks.common import bench, machine, register_plugin
+from benchmarks.common import bench, chosen_parts, machine, register_plugin
 from corecli.analysis.uncertainty import interval, speed_uncertainty
 from corecli.results.store import read_run
 
@@ -113,17 +113,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--self-tries", type=int, default=20)
     parser.add_argument("--planted-tries", type=int, default=10)
     parser.add_argument("--simulated-tries", type=int, default=4000)
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--jobs", type=int, default=2, help="trials at once; each fills a core")
-    options = parser.parse_args()
-    parts = options.parts or PARTS
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"no part {', '.join(unknown)}")
+    options = chosen_parts(parser, PARTS)
+    parts = options.parts
     tries = {"self": ("again", options.self_tries), "planted": ("slowed", options.planted_tries)}
     if counts := dict(tries[part] for part in tries if part in parts):
         measure(counts, options)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench_specs import LayoutCosts
-from benchmarks.common import FRAMEWORKS, bench, machine, print_table, settings
+from benchmarks.common import FRAMEWORKS, bench, chosen_parts, machine, print_table, settings
 from corecli.planning.costs import part_cost
 from corecli.planning.problem import Problem
 from corecli.planning.report import plan
@@ -87,10 +87,7 @@ def speed(folder: Path) -> None:
 def main() -> None:
     parts = {part.__name__: part for part in (auto, prediction, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
-    chosen = parser.parse_args().parts or list(parts)
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"no part {', '.join(unknown)}")
+    chosen = chosen_parts(parser, parts).parts
     with tempfile.TemporaryDirectory() as folder:
         for name in chosen:
             parts[name](Path(folder))

@@ -2,20 +2,33 @@
 
 import json
 import math
+import re
 import sys
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from bench_specs.base import Document
 
 _PIPE_WIDTH = 200
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Console(Console):
+    def render_str(self, text: str, **how: Any) -> Text:
+        return super().render_str(printable(text), **how)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that text from a log cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def _console(error: bool) -> Console:
-    console = Console(stderr=error, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _Console(stderr=error, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = max(console.width, _PIPE_WIDTH)
     return console

@@ -13,6 +13,7 @@ from hypothesis import settings
 ROOT = Path(__file__).parent.parent
 BENCH = Path(sys.executable).with_name("bench")
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -45,7 +46,7 @@ class Bench:
     """Runs `bench` in a folder of its own. Results go to `self.results`."""
 
     def __init__(self, folder, cache):
-        self.folder = folder
+        self.folder, self.program = folder, BENCH
         self.results = folder / "bench-results"
         self.env = os.environ | {"BENCH_CACHE": str(cache), "HF_HUB_OFFLINE": "1", "NO_COLOR": "1"}
         self.env |= {"BENCH_RESULTS": str(self.results), "CUDA_VISIBLE_DEVICES": ""}
@@ -65,7 +66,7 @@ class Bench:
 
     def start(self, *arguments, env=None):
         return subprocess.Popen(
-            [BENCH, *map(str, arguments)],
+            [self.program, *map(str, arguments)],
             cwd=self.folder,
             env=self.env | (env or {}),
             stdin=subprocess.DEVNULL,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pydantic import BaseModel
 
 from bench_specs import MODES, ModelSpec, OptimizerSpec, Support, Workload, hooks
+from corecli.analysis.tolerances import LIMITS
 from corecli.plugins.catalog import field_entries
 from corecli.plugins.install import first_party
 from corecli.plugins.manager import get_plugins
@@ -56,6 +57,14 @@ def _where(support: Support | None) -> str:
     return "GPU" if support.no_cpu else "CPU" if support.no_gpu else "CPU, GPU"
 
 
+def _tolerances() -> str:
+    def limit(first: float, power: float) -> str:
+        return f"{first:g}" + {0: "", 0.5: " × √n", 1: " × n", 2: " × n²"}.get(power, f" × n^{power}")
+
+    rows = ((kind, *(limit(*each) for each in limits)) for kind, limits in LIMITS.items())
+    return _table(("Precision and model", "Loss", "Gradient norm", "Parameter norm"), rows)
+
+
 def _hooks() -> str:
     return _table(
         ("Hook", "What it gives, and when it fires"),
@@ -72,7 +81,7 @@ def _one_line(text: str) -> str:
 
 
 def _options(name: str) -> Callable[[], str]:
-    return lambda: _keys(get_plugins().framework(name).options, f"{name}.")
+    return lambda: _keys(get_plugins().option_types()[name], f"{name}.")
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -81,5 +90,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "model keys": lambda: _keys(ModelSpec, "model."),
     "modes": _modes,
     "hooks": _hooks,
-    **{f"{name} options": _options(name) for name in first_party()},
+    **{f"{name} options": _options(name) for name in (*first_party(), "slurm", "torchrun")},
+    "tolerances": _tolerances,
 }

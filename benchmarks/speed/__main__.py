@@ -21,6 +21,7 @@ from benchmarks.common import (
     ROOT,
     Document,
     bench,
+    chosen_parts,
     machine,
     print_table,
     register_plugin,
@@ -129,14 +130,11 @@ def harness(folder: Path) -> None:
 def main() -> None:
     parts = [*(name for name in WORKLOADS if name != "tiny"), "harness"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
     parser.add_argument("--rounds", type=int, help="default: 3 for the reference, else 2")
     parser.add_argument("--only", action="append", help="a plugin's row to measure; repeatable")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no part {', '.join(unknown)}")
+    options = chosen_parts(parser, parts)
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.parts or parts:
+        for name in options.parts:
             if name == "harness":
                 harness(Path(folder))
             else:

@@ -13,7 +13,7 @@ LARGE = 10_000_000
 
 # For each signal: the limit on the first step, and the power of the step number that it grows by.
 # A bug shows at once, and rounding takes some steps to build up.
-_LIMITS = {
+LIMITS = {
     "fp32": ((1e-5, 0.5), (2e-5, 1), (1e-6, 0)),
     "fp32, large": ((1e-4, 2), (2e-4, 2), (1e-6, 0.5)),
     "bf16": ((2e-2, 0.5), (1e-1, 1), (5e-5, 0.5)),
@@ -47,7 +47,7 @@ def tolerance_for(baseline: Result, candidate: Result, given: float | None = Non
     if (baseline.summary.parameters or candidate.summary.parameters or 0) >= LARGE:
         pretrained = bf16 and baseline.workload.get("weights") == "pretrained"
         source += ", large" + " and pretrained" * pretrained
-    (loss, grad_norm, param_norm), growth = zip(*_LIMITS[source], strict=True)
+    (loss, grad_norm, param_norm), growth = zip(*LIMITS[source], strict=True)
     return Tolerance(
         loss=loss,
         grad_norm=grad_norm,

@@ -9,7 +9,7 @@ from rich.text import Text
 from bench_specs import Result
 from bench_specs.intervals import format_intervals, merge_intervals
 from bench_specs.result import PipelineLoad, Summary
-from corecli.output import format_bytes, table
+from corecli.output import format_bytes, printable, table
 from corecli.results.store import StoredRun
 
 Rows = Iterator[tuple[str, str]]
@@ -20,7 +20,7 @@ def print_summary(run: StoredRun, console: Console) -> None:
     for rows in (_setting(result), _speed(result.summary), _training(result)):
         for name, value in rows:
             if value:
-                console.print(Text.assemble((f"{name:<13}", "bold"), value))
+                console.print(Text.assemble((f"{name:<13}", "bold"), printable(value)))
     if result.pipeline:
         console.print()
         _print_load(result.pipeline, console)

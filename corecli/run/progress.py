@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from bench_specs import Step
-from corecli.output import stderr
+from corecli.output import printable, stderr
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def progress(label: str, first_step: int, steps: int | None) -> Iterator[Callabl
 
 def _line(text: str) -> None:
     with suppress(BrokenPipeError):  # A closed pipe must not cost the run.
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def _figures(step: Step, short: bool = False) -> str:

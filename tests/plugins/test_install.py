@@ -1,39 +1,66 @@
-"""The wheels, installed as a user would have them: the core and one plugin alone."""
+"""The wheels, installed outside the checkout as a user would have them."""
 
-import shlex
-import subprocess
-import sys
-import sysconfig
-import venv
-from pathlib import Path
+import shutil
 
 import pytest
 
-from tests.conftest import ROOT, json_lines
+from tests.conftest import ROOT
+from tests.support.environments import new_environment, pip
 
 pytestmark = pytest.mark.slow
+PLUGINS = ("megatron", "paddle", "fsdp")
+SHORT = ("--steps", 5, "--seq-len", 16)
 
 
-def test_the_core_and_one_plugin_run_alone(bench, tmp_path):
-    home = tmp_path / "environment"
-    venv.create(home, symlinks=True)
-    packages = next(home.glob("lib/python*/site-packages"))
-    # Everything else is borrowed from this environment, so that nothing is downloaded.
-    for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if "bench" not in path.name:
-            (packages / path.name).symlink_to(path)
-    pip = [sys.executable, "-m", "pip", "--python", home / "bin/python", "install", "--no-index"]
-    projects = [ROOT, ROOT / "plugins/fsdp"]
-    subprocess.run([*pip, "--no-deps", "--no-build-isolation", *projects], check=True)
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheels")
+    pip("wheel", "--wheel-dir", folder, ROOT, *(ROOT / "plugins" / name for name in PLUGINS))
+    return folder
 
-    def run(*arguments):
-        command = [home / "bin/bench", "run", "--steps", "5", "--json", *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=bench.env, capture_output=True, text=True)
 
-    alone = run("-f", "all")
-    assert alone.returncode == 0, alone.stderr
-    assert [result["framework"]["name"] for result in json_lines(alone.stdout)] == ["fsdp"]
-    other = run("-f", "megatron")
-    assert other.returncode == 2
-    hint = shlex.split(other.stderr.partition("run: ")[2])
-    assert hint[-3:] == ["install", str(ROOT), f"{ROOT}/plugins/megatron[framework]"]
+@pytest.fixture
+def installed(bench, wheels):
+    """`installed(name, plugins, without)` makes an environment, and switches to its `bench`."""
+
+    def make(name, plugins, without=()):
+        python = new_environment(bench.folder / name, without)
+        chosen = [next(wheels.glob(f"bench_{each}-*.whl")) for each in ("core", *plugins)]
+        pip("--python", python, "install", *chosen)
+        bench.program = python.with_name("bench")
+        bench.env.pop("PYTHONPATH", None)
+        return python
+
+    return make
+
+
+def test_the_main_job_runs_from_wheels(bench, installed):
+    installed("all", PLUGINS)
+    assert bench("run", "-f", "all", *SHORT).stdout.count("verified") == 3
+
+
+def test_each_framework_in_an_environment_of_its_own(bench, installed):
+    paddle = installed("paddle", ["paddle"], without=["torch", "megatron"])
+    (alone,) = bench("run", "-f", "all", *SHORT, "--json").documents
+    assert alone["framework"]["name"] == "paddle"
+    said = bench("run", "-f", "megatron", code=2).stderr
+    assert "pip install" in said
+    assert "plugins/megatron[framework]" in said
+
+    installed("torch", ["fsdp", "paddle"], without=["paddle"])
+    both = ("run", "-f", "fsdp", "-f", "paddle", *SHORT)
+    assert "paddlepaddle is not installed" in bench(*both, code=2).stderr
+    assert bench(*both, "--set", f"paddle.python={paddle}").stdout.count("verified") == 2
+    assert "cannot be loaded" in bench(*both, "--set", f"fsdp.python={paddle}", code=2).stderr
+
+
+def test_the_core_alone_plans_compares_reports_and_scaffolds(bench, installed):
+    installed("core", [], without=["torch", "paddle", "megatron"])
+    shutil.copytree(ROOT / "tests/results/released/1/results", bench.results)
+    plan = bench("layout", "plan", "--model", "llama3-8b", "--pp", 4, "--json").json
+    assert sum(plan["layers_per_stage"]) == 32
+    assert "verified" in bench("compare", "latest:fsdp", "latest:megatron").stdout
+    bench("report")
+    assert 'class="verdict verified"' in (bench.folder / "report.html").read_text()
+    bench("plugins", "new", "mine")
+    assert (bench.folder / "bench-mine/bench_mine/trainer.py").is_file()

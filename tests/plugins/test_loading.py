@@ -22,7 +22,8 @@ def bench_frameworks():
 BROKEN = {
     "crashing": ("print('noise'); 1 / 0", "ZeroDivisionError"),
     "older": ("BENCH_API = 0", "built for hook API 0"),
-    "misspelt": (HEAD + "@hookimpl\ndef bench_framework(): pass", "bench_framework"),
+    "misspelt": (HEAD + "@hookimpl\ndef bench_framework(): pass", "did you mean bench_frameworks"),
+    "unmarked": (HEAD + "def bench_frameworks(): pass", "not marked with @hookimpl"),
     "usurper": (ABSENT.replace("NAME", "bigram"), "taken the name bigram"),
     "absent": (ABSENT.replace("NAME", "absent"), "absent-framework is not installed"),
 }
@@ -70,3 +71,8 @@ def test_no_framework_is_imported(bench, command):
     imported = set(re.findall(r"\| +(\w+)", said))
     assert "corecli" in imported
     assert not imported & {"torch", "megatron", "paddle", "transformers"}
+
+
+def test_a_plugin_can_be_turned_off(toy):
+    off = {"BENCH_DISABLE_PLUGINS": "bigram"}
+    assert "turns it off" in toy("run", "-f", "bigram", code=2, env=off).stderr

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.results import write_run
+
 
 @pytest.fixture(scope="module")
 def stored(bench_in, plugin_path, tmp_path_factory):
@@ -57,3 +59,12 @@ def test_an_unreadable_result_is_named_and_hides_no_other(stored, bench):
     assert outcome.json["run_id"] == second["run_id"]
     assert "cut/result.json cannot be read" in outcome.stderr
     assert "newer/result.json has schema 2" in outcome.stderr
+
+
+def test_stored_text_cannot_drive_the_terminal(bench):
+    text = "\x1b]0;title\x07[red]"
+    write_run(bench.results, status="failed", error=text, tags=[text], warnings=[text])
+    for command in (["list"], ["show"], ["compare", "latest", "latest"]):
+        printed = bench(*command, code=None).stdout
+        assert "\x1b" not in printed
+        assert "title\\x07[red]" in printed

@@ -1,0 +1,115 @@
+"""What a plugin's author does: scaffold, install, check, and get it wrong."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.support.environments import install_into
+
+pytestmark = pytest.mark.slow
+BUGS = {
+    "no mask": ("model.py", "is_causal=True", "is_causal=False", "the causal mask"),
+    "decay": ("trainer.py", "(1, 0.0)", "(1, 0.2)", "weight decay is wrong"),
+    "sum": ("trainer.py", "(summed / loss_tokens)", "(2 * summed / loss_tokens)", "scaled wrongly"),
+    "rate": ("trainer.py", "self.optimizer.zero_grad()", "pass", "gradients are not cleared"),
+}
+
+
+def scaffold(bench, name, kind="framework"):
+    """The installed package's folder."""
+    written = bench("plugins", "new", name, "--kind", kind, "--output", "src", "--json").json
+    bench.use(site := install_into(bench.folder / f"site-{name}", written["path"]))
+    return site / f"bench_{name.replace('-', '_')}"
+
+
+def check(bench, name, *flags, code=0):
+    found = bench("plugins", "check", name, *flags, "--json", code=code).documents
+    return {each["check"]: each for each in found}
+
+
+def passed(found):
+    return {name.rpartition(": ")[2] for name, each in found.items() if each["status"] == "passed"}
+
+
+def test_a_scaffolded_framework_is_listed_and_conforms(bench):
+    scaffold(bench, "my-trainer")
+    listed = {entry["name"]: entry for entry in bench("plugins", "list", "--json").documents}
+    assert listed["my-trainer"]["usable"]
+    found = check(bench, "my-trainer")
+    assert len(passed(found)) == len(found)
+    assert {"llama", "gpt2", "accumulation", "skipping", "checkpoint", "dp", "tp"} <= passed(found)
+
+
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=[pytest.mark.full] * (bug != "decay")) for bug in BUGS]
+)
+def test_a_planted_bug_fails_with_the_right_hint(bench, bug):
+    name, right, wrong, hint = BUGS[bug]
+    file = scaffold(bench, "mine") / name
+    assert right in file.read_text()
+    file.write_text(file.read_text().replace(right, wrong))
+    assert hint in check(bench, "mine", "--only", "llama", code=3)["mine: llama"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "right", "wrong", "hint"),
+    [
+        ("collector", "collectors", "os.getloadavg()[0]", "1 / 0", "division by zero"),
+        (
+            "skip",
+            "skip policy",
+            "share > options.max_repeats",
+            "__import__('os').environ['RANK'] == '1'",
+            "alike",
+        ),
+        ("cost", "layout costs", 'cost != "mine"', "False", "other costs"),
+        (
+            "log",
+            "log format mine",
+            ", time ({NUMBER})ms",
+            ",? ?[time ]*([0-9.]*)",
+            "crashed|cut off",
+        ),
+    ],
+)
+def test_each_other_kind_conforms_until_it_is_broken(bench, kind, name, right, wrong, hint):
+    file = scaffold(bench, "mine", kind) / "plugin.py"
+    assert passed(check(bench, "mine")) == {"loads", name}
+    file.write_text(file.read_text().replace(right, wrong))
+    message = check(bench, "mine", code=3)[name]["message"]
+    assert any(words in message for words in hint.split("|"))
+
+
+def test_a_new_device_runs_the_stock_trainer_with_its_own_mfu(bench):
+    scaffold(bench, "chip", "device")
+    summary = bench.run("-f", "fsdp", "--device", "chip", "--steps", 5)["summary"]
+    assert (summary["peak_tflops"], summary["mfu"]) == (1, summary["tflops_per_device"])
+
+
+@pytest.mark.full
+def test_every_scaffold_is_typed_and_passes_its_own_tests(bench):
+    for kind in ("framework", "device", "collector", "skip", "cost", "log"):
+        scaffold(bench, f"a{kind}", kind)
+    folders = sorted((bench.folder / "src").iterdir())
+    how = {"cwd": folders[0], "env": bench.env | {"MYPYPATH": str(ROOT / "specs")}, "check": True}
+    packages = [next(folder.glob("bench_*")) for folder in folders]
+    subprocess.run([sys.executable, "-m", "mypy", *packages], **how)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", folders[2] / "tests"], **how)
+
+
+def test_the_example_plugin_does_the_work_of_the_others(bench):
+    bench.use(install_into(bench.folder / "site", ROOT / "examples/bench-transformers"))
+    flags = [f"--framework={name}" for name in ("transformers", "fsdp", "megatron", "paddle")]
+    assert bench("run", *flags, "--steps", 6, "--seq-len", 16).stdout.count("verified") == 4
+
+
+@pytest.mark.full
+def test_the_stored_reference_curves_are_transformers():
+    from bench_specs.testing import references
+    from tools.references import train
+
+    for name in references.WORKLOADS:
+        for step, stored in zip(train(name), references.curve(name), strict=True):
+            assert step == pytest.approx(stored, rel=2e-6)
