@@ -20,18 +20,18 @@ from corecli.planning.problem import Problem
 from corecli.planning.report import plan
 from corecli.planning.schedule import Pipeline
 
-# The head costs about 4 of these layers.
-SHAPE = {"layers": 8, "hidden": 192, "heads": 4, "kv_heads": 2, "head_dim": 48, "ffn": 512}
-MODEL = ["--model", "llama-tiny", *settings(SHAPE | {"vocab": 10_000}, "model.")]
-WORK = [*MODEL, "--seq-len", 128, "--micro-batch", 2, "--pp", 2, "--threads", 1, "--device", "cpu"]
-RUNS = (("4,4", 4), ("6,2", 8), ("7,1", 6), ("5,3", 12), ("2,6", 3))
-"""Layouts and micro-batch counts. None is a run of the profile, whose model has 5 layers."""
+# By FLOPs, the head costs about 5 of these layers.
+SHAPE = {"layers": 6, "hidden": 384, "heads": 6, "kv_heads": 2, "head_dim": 64, "ffn": 1024}
+MODEL = ["--model", "llama-tiny", *settings(SHAPE | {"vocab": 21_000}, "model.")]
+WORK = [*MODEL, "--seq-len", 128, "--micro-batch", 1, "--pp", 2, "--threads", 1, "--device", "cpu"]
+RUNS = (("3,3", 4), ("5,1", 8), ("6,0", 6), ("2,4", 3))
+"""Layouts and micro-batch counts. None is a run of the profile, whose model has 4 layers."""
 
 
 def auto(folder: Path) -> None:
     def row(framework: str) -> list[object]:
-        flags = ("-f", framework, *WORK, "--global-batch", 16, "--steps", 7, "--warmup-steps", 2)
-        runs = bench(folder, "run", *flags, "--repeat", 3, "--sweep", 'layout=["4,4","auto"]')
+        flags = ("-f", framework, *WORK, "--global-batch", 8, "--steps", 6, "--warmup-steps", 2)
+        runs = bench(folder, "run", *flags, "--repeat", 4, "--sweep", 'layout=["3,3","auto"]')
         even, planned = sorted(runs, key=lambda run: "prediction" in run)
         found = bench(folder, "compare", even["path"], planned["path"])[0]["candidates"][0]
         low, high = found["speed_ratio_interval"]
@@ -51,10 +51,10 @@ def prediction(folder: Path) -> None:
     errors: list[float] = []
 
     def row(framework: str) -> list[str]:
-        costs, flags = folder / f"{framework}.json", ("-f", framework, *WORK, "--steps", 13)
+        costs, flags = folder / f"{framework}.json", ("-f", framework, *WORK, "--steps", 11)
         bench(folder, "layout", "plan", *flags, "--cost", "profile", "--save-costs", costs)
         for layout, count in RUNS:
-            batch = (*flags, "--global-batch", 2 * count)
+            batch = (*flags, "--global-batch", count)
             (predicted,) = bench(folder, "layout", "show", layout, *batch, "--cost", costs)
             (run,) = bench(folder, "run", *batch, "--layout", layout)
             errors.append(predicted["step_time"] / run["summary"]["step_seconds"]["mean"] - 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bench_specs import Step
-from corecli.analysis.tolerances import SIGNALS, WINDOW, Tolerance
+from corecli.analysis.tolerances import SIGNALS, Tolerance
 
 Pair = tuple[Step, Step]
 
@@ -56,7 +56,7 @@ def agreement(
     trained = [pair for pair in common if difference(pair, "loss") is not None]
     # A resumed run's inherited steps belong to its curve, but say nothing of its own process.
     start = sum(bool(first.inherited or second.inherited) for first, second in trained)
-    end = start + WINDOW
+    end = start + tolerance.window
     # Runs that were bit for bit alike up to a checkpoint start afresh there.
     alike = not any(difference(pair, signal) for pair in trained[:start] for signal in SIGNALS)
     origin = start if alike else 0
@@ -64,14 +64,14 @@ def agreement(
     mismatches = [finding for pair in common for finding in _different_inputs(pair)]
     doubts = list(_non_finite([*baseline, *candidate]))
     for age, pair in enumerate(trained[origin:end]):
-        if age < WINDOW:
+        if age < tolerance.window:
             mismatches += _beyond(pair, tolerance, age)
         elif origin + age >= start:
             doubts += (
                 Finding(
                     found.step, found.signal, f"{found.text}, but they had drifted by the resume"
                 )
-                for found in _beyond(pair, tolerance, WINDOW - 1)
+                for found in _beyond(pair, tolerance, tolerance.window - 1)
             )
     return Agreement(trained[start:end], trained[end:], mismatches, doubts)
 

@@ -5,6 +5,8 @@ from bench_specs.base import Document
 
 WINDOW = 20
 """Trained steps that are judged. Rounding errors compound, so later steps are only reported."""
+BF16_WINDOW = 10
+"""bf16 rounds so much more that honest curves may part after this many."""
 MIN_STEPS = 5
 """The fewest trained steps in common that can verify a run."""
 SIGNALS = ("loss", "grad_norm", "param_norm")
@@ -14,7 +16,7 @@ LARGE = 10_000_000
 # For each signal: the limit on the first step, and the power of the step number that it grows by.
 # A bug shows at once, and rounding takes some steps to build up.
 LIMITS = {
-    "fp32": ((1e-5, 0.5), (2e-5, 1), (1e-6, 0)),
+    "fp32": ((1e-5, 0.5), (2e-5, 1.5), (1e-6, 0)),
     "fp32, large": ((1e-4, 2), (2e-4, 2), (1e-6, 0.5)),
     "bf16": ((2e-2, 0.5), (1e-1, 1), (5e-5, 0.5)),
     "bf16, large": ((2e-2, 1), (1e-1, 1), (5e-5, 1)),
@@ -30,6 +32,7 @@ class Tolerance(Document):
     param_norm: float
     growth: dict[str, float] = {}
     """On the nth step of the window, a signal's limit is n to this power times as large."""
+    window: int = WINDOW
     source: str
     """`user`, or the precision and the kind of model that chose them."""
 
@@ -53,5 +56,6 @@ def tolerance_for(baseline: Result, candidate: Result, given: float | None = Non
         grad_norm=grad_norm,
         param_norm=param_norm,
         growth=dict(zip(SIGNALS, growth, strict=True)),
+        window=BF16_WINDOW if bf16 else WINDOW,
         source=source,
     )

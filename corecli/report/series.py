@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from corecli.analysis.curve import Curve, Floats, Mask
-from corecli.analysis.tolerances import WINDOW, Tolerance
+from corecli.analysis.tolerances import Tolerance
 from corecli.metrics.sampler import metrics_files, read_metrics
 from corecli.results.store import StoredRun
 
@@ -76,8 +76,8 @@ def loss_difference(baseline: Curve, run: Curve, limits: Tolerance, points: int)
     )
     with np.errstate(invalid="ignore"):
         gaps = np.abs(baseline["loss"][ours][first] - run["loss"][theirs][second])
-    allowed = np.array([limits.limit("loss", age) for age in range(min(WINDOW, len(steps)))])
-    return {"gap": thin(steps, gaps, points, 3), "limit": thin(steps[:WINDOW], allowed, points, 3)}
+    allowed = np.array([limits.limit("loss", age) for age in range(min(limits.window, len(steps)))])
+    return {"gap": thin(steps, gaps, points, 3), "limit": thin(steps[:limits.window], allowed, points, 3)}
 
 
 def collected(run: StoredRun) -> dict[str, Series]:
