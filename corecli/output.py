@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
@@ -67,6 +68,15 @@ def table(*headers: str) -> Table:
         right = header.startswith(">")
         made.add_column(header.lstrip(">"), justify="right" if right else "left", overflow="fold")
     return made
+
+
+def print_plain_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Like `table`, for a list too long for its layout: a line a row, however wide."""
+    lines = [[header.lstrip(">") for header in headers], *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = ["<>"[header.startswith(">")] for header in headers]
+    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    print(printable("\n".join(form.format(*line).rstrip() for line in lines)))
 
 
 def format_bytes(count: float) -> str:

@@ -158,3 +158,10 @@ def hub_model():
         return Path(weights).parent
 
     return find
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "plugin_path" in item.fixturenames:
+            item.add_marker(pytest.mark.ranks)

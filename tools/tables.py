@@ -59,7 +59,9 @@ def _where(support: Support | None) -> str:
 
 def _tolerances() -> str:
     def limit(first: float, power: float) -> str:
-        return f"{first:g}" + {0: "", 0.5: " × √n", 1: " × n", 2: " × n²"}.get(power, f" × n^{power}")
+        return f"{first:g}" + {0: "", 0.5: " × √n", 1: " × n", 2: " × n²"}.get(
+            power, f" × n^{power}"
+        )
 
     rows = ((kind, *(limit(*each) for each in limits)) for kind, limits in LIMITS.items())
     return _table(("Precision and model", "Loss", "Gradient norm", "Parameter norm"), rows)

@@ -113,18 +113,19 @@ def harness(folder: Path) -> None:
     register_plugin(folder, "bare", "benchmarks.speed.bare")
 
     def rows() -> Iterator[list[str]]:
-        for name, steps in (("reference", 18), ("tiny", 300)):
+        for name, steps in (("reference", 37), ("tiny", 300)):
             for framework in FRAMEWORKS:
                 flags = ("-f", f"{framework}-in-turns", "--steps", steps)
                 (result,) = bench(folder, "run", workload_file(folder, name), *flags)
                 assert "host.resident_bytes" in result["metrics"]
                 found = result["ranks"][0]["metrics"]
-                parts = [found[f"{key}_seconds"] for key in ("bare", "inside", "between")]
-                added = (parts[1] + parts[2]) / parts[0]
-                yield [name, framework, *(f"{part * 1e3:,.2f}" for part in parts), f"{added:+.1%}"]
+                ms = {key: f"{value * 1e3:,.2f}" for key, value in found.items()}
+                share = f"{(found['between'] + found['beside']) / found['bare']:.1%}"
+                inside = f"{ms['inside']} ± {ms['error']}"
+                yield [name, framework, ms["bare"], inside, ms["between"], ms["beside"], share]
 
-    times = (">Bare step ms", ">Added in the timing", ">Added between steps")
-    print_table(("Workload", "Framework", *times, ">In all"), rows())
+    times = (">Bare step", ">Added in the timing", ">Between steps", ">CPU time beside the rank")
+    print_table(("Workload", "Framework", *times, ">The last two"), rows())
 
 
 def main() -> None:

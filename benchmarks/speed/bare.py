@@ -1,19 +1,21 @@
 """A plugin that follows each of bench's steps with one of a bare loop over the same trainer.
 
-Both loops then share a process and take turns step by step, so a difference of 0.1% shows. During
-a bare step, `bench` and its collectors are stopped.
+Both loops then share a process and take turns step by step. During a bare step, `bench`
+and its collectors are stopped.
 """
 
 import os
 import signal
 import time
 from collections.abc import Sequence
-from statistics import median
+from pathlib import Path
+from statistics import mean, median, stdev
 from typing import Any
 
 import psutil
 
 from bench_specs import StepOutput, Trainer, hookimpl
+from corecli.analysis.tolerances import WINDOW
 
 BENCH_API = 1
 
@@ -24,7 +26,8 @@ class InTurns:
     def __init__(self, trainer: Trainer[Any]) -> None:
         self._trainer, self._ended = trainer, time.perf_counter()
         self._harness = [process.pid for process in psutil.Process().parents()[:2]]
-        self.rows: list[tuple[float, float, float]] = []
+        self._used = 0.0
+        self.rows: list[tuple[float, float, float, float]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
@@ -40,9 +43,15 @@ class InTurns:
             bare = time.perf_counter() - bare_start
         finally:
             self._signal(signal.SIGCONT)
-        self.rows.append((middle - start, bare, start - self._ended))
+        used, self._used = self._used, self._harness_seconds()
+        self.rows.append((middle - start, bare, start - self._ended, self._used - used))
         self._ended = time.perf_counter()
         return output
+
+    def _harness_seconds(self) -> float:
+        """The CPU time of every thread of `bench` and the keeper."""
+        files = [f for pid in self._harness for f in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
     def _signal(self, number: int) -> None:
         for pid in self._harness:
@@ -51,11 +60,15 @@ class InTurns:
 
 @hookimpl
 def bench_trainer_metrics(trainer: InTurns) -> dict[str, float]:
-    rows = trainer.rows[3:]
+    rows = trainer.rows[WINDOW + 1 :]  # Until then, each step also takes the parameter norm.
+    steps, bares, gaps, besides = zip(*rows, strict=True)
+    inside = [step - bare for step, bare in zip(steps, bares, strict=True)]
     return {
-        "bare_seconds": median(bare for _, bare, _ in rows),
-        "inside_seconds": median(step - bare for step, bare, _ in rows),
-        "between_seconds": median(gap for _, _, gap in rows),
+        "bare": median(bares),
+        "between": mean(gaps),
+        "beside": mean(besides),
+        "inside": median(inside),
+        "error": 2 * 1.25 * stdev(inside) / len(inside) ** 0.5,  # Twice a median's standard error.
     }
 
 

@@ -1,11 +1,12 @@
 """`bench list`."""
 
+import gc
 from typing import Annotated
 
 import typer
 
 from corecli.commands.flags import DEFAULT_RESULTS, JsonFlag, ResultsFlag
-from corecli.output import print_json, stderr, stdout, table
+from corecli.output import print_json, print_plain_table, stderr
 
 
 def list_runs(
@@ -17,6 +18,7 @@ def list_runs(
     from corecli.results.describe import model_name, parallelism
     from corecli.results.store import Store
 
+    gc.disable()  # Thousands of results make millions of objects, none of them garbage.
     runs = [run for run in Store(results).all() if tag is None or tag in run.result.tags]
     if as_json:
         for run in runs:
@@ -25,11 +27,8 @@ def list_runs(
     if not runs:
         stderr.print(f"No results{f' tagged {tag}' if tag else ''} in {results}.")
         return
-    listing = table("run", "status", "model", "ranks", ">tokens/s", ">loss", "tags")
-    listing.columns[0].no_wrap = True
-    for result in (run.result for run in runs):
-        summary = result.summary
-        listing.add_row(
+    rows = (
+        (
             result.run_id,
             result.status,
             model_name(result.workload).rpartition("/")[2],
@@ -38,4 +37,6 @@ def list_runs(
             "" if summary.final_loss is None else f"{summary.final_loss:.4f}",
             ", ".join(result.tags),
         )
-    stdout.print(listing)
+        for result, summary in ((run.result, run.result.summary) for run in runs)
+    )
+    print_plain_table(("run", "status", "model", "ranks", ">tokens/s", ">loss", "tags"), rows)

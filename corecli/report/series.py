@@ -77,7 +77,10 @@ def loss_difference(baseline: Curve, run: Curve, limits: Tolerance, points: int)
     with np.errstate(invalid="ignore"):
         gaps = np.abs(baseline["loss"][ours][first] - run["loss"][theirs][second])
     allowed = np.array([limits.limit("loss", age) for age in range(min(limits.window, len(steps)))])
-    return {"gap": thin(steps, gaps, points, 3), "limit": thin(steps[:limits.window], allowed, points, 3)}
+    return {
+        "gap": thin(steps, gaps, points, 3),
+        "limit": thin(steps[: limits.window], allowed, points, 3),
+    }
 
 
 def collected(run: StoredRun) -> dict[str, Series]:

@@ -62,7 +62,7 @@ def _setting(result: Result) -> Rows:
     yield "framework", f"{framework.name} {framework.version or ''}".strip()
     if result.log:
         yield "log", _listed(result.log.format, result.log.source)
-    weights = result.work_id and f"{workload['weights']} weights"
+    weights = result.work_id and get("weights") and f"{get('weights')} weights"
     yield "model", _listed(model_name(workload), size and f"{size:,} parameters", weights)
     samples, length = get("global_batch"), get("seq_len")
     batch = samples and (f"{samples} × {length} tokens" if length else f"{samples} samples")

@@ -1,6 +1,6 @@
 """Finding and reading stored results."""
 
-import json
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,7 +102,7 @@ def read_run(folder: Path) -> StoredRun:
 
 def _read_result(file: Path) -> Result:
     try:
-        keys = json.loads(file.read_bytes())
+        keys = from_json(file.read_bytes())
         version = keys.get("schema_version") if isinstance(keys, dict) else None
         if isinstance(version, int) and version > SCHEMA_VERSION:
             raise InputError(
@@ -157,4 +157,11 @@ class Store:
         return read_run(matches[0])
 
     def folders(self) -> list[Path]:
-        return sorted(file.parent for file in self.folder.glob(f"*/{RESULT_FILE}"))
+        names = (
+            sorted(entry.name for entry in self.folder.iterdir()) if self.folder.is_dir() else []
+        )
+        return [
+            self.folder / name
+            for name in names
+            if os.access(f"{self.folder}/{name}/{RESULT_FILE}", os.F_OK)
+        ]

@@ -23,7 +23,7 @@ from corecli.run.watchdog import Watchdog, describe_stall, stalled
 from corecli.worker.job import JobFile
 from corecli.worker.lease import Lessor
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.1
 EXIT_PATIENCE = 10.0
 STACK_PATIENCE = 5.0
 _LAUNCHER_LOG = "launcher.log"
@@ -155,7 +155,7 @@ class Attempt:
     def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
         while not (until() or self._interrupts.received) and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS / 5)
+            time.sleep(POLL_SECONDS / 10)
             self._read()
 
     def _explain_end(self, ranks: Ranks, code: int | None) -> None:

@@ -24,8 +24,8 @@ from corecli.worker.rank import run_rank
 from corecli.worker.records import RecordWriter, stack_file
 from corecli.workload.job import make_job
 
-_POLL_SECONDS = 0.05
-_POLLS_A_LEASE = 5
+_POLL_SECONDS = 0.1
+_POLLS_A_LEASE = 3
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -12,11 +12,12 @@ from corecli.data.dataset import GlobalBatch, open_dataset
 from corecli.plugins.manager import get_plugins
 from corecli.worker.checkpoint import save_checkpoint
 from corecli.worker.job import JobFile
-from corecli.worker.process import busy_seconds
+from corecli.worker.process import BusyClock
 from corecli.worker.records import RecordWriter
 from corecli.worker.schedule import learning_rate
 
 NO_LOSS_REASON = "no token of the batch bears a loss"
+_READ_AHEAD_TOKENS = 2**14
 
 
 class Loop:
@@ -37,28 +38,37 @@ class Loop:
         self._data = open_dataset(job.data)
         self._held_out = open_dataset(job.eval_data) if job.eval_data else None
         self._losses = dict(job.start.losses) if job.start else {}
-        self._trained_here = 0
+        self._trained_here, self._busy = 0, BusyClock()
 
     def run(self) -> None:
         """Train to the last step, or to the first whose loss or gradient is not finite."""
         workload, job = self._workload, self._job
-        for step in range(job.start.step + 1 if job.start else 1, workload.steps + 1):
-            fields = self._step(step)
+        for step, batch in self._batches(job.start.step + 1 if job.start else 1):
+            fields = self._step(step, batch)
             diverged = not math.isfinite(fields.get("loss", 0) + fields.get("grad_norm", 0))
             if _due(step, workload.eval_every) and not diverged:
-                self._records.write("at", work="an evaluation")
+                self._records.begin("an evaluation")
                 fields["eval_loss"] = self._evaluate()
             self._records.write("step", step=step, **fields)
             if diverged:
                 return
             if job.checkpoints and _due(step, workload.checkpoint_every):
-                self._records.write("at", work="a save")
+                self._records.begin("a save")
                 save_checkpoint(self._trainer, job.checkpoints, step, self._context.rank.rank)
 
-    def _step(self, step: int) -> dict[str, Any]:
+    def _batches(self, first: int) -> Iterator[tuple[int, GlobalBatch]]:
+        """Small ones are read several at a time: after a step the caches are cold, and one read
+        takes as long as the next five.
+        """
+        size, end = self._workload.global_batch, self._workload.steps + 1
+        ahead = max(1, _READ_AHEAD_TOKENS // (size * self._workload.seq_len))
+        for start in range(first, end, ahead):
+            steps = range(start, min(start + ahead, end))
+            yield from [(step, self._data.read((step - 1) * size, size)) for step in steps]
+
+    def _step(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
         size = self._workload.global_batch
         samples = range((step - 1) * size, step * size)
-        batch = self._data.read(samples.start, size)
         losses = MappingProxyType(self._losses)
         upcoming = UpcomingStep(self._workload, step, samples, batch.batch, losses)
         reason = get_plugins().skip_step(upcoming) or (not batch.loss_tokens and NO_LOSS_REASON)
@@ -72,16 +82,16 @@ class Loop:
         trainer, timer = self._trainer, self._context.timer
         lr = learning_rate(self._workload, len(self._losses) + 1)
         placed = self._place(batch.batch)
-        self._records.write("at", work="a step")
+        self._records.begin("a step")
         trainer.barrier()  # Else a rank's time would hold its peers' reading and saving.
         self._synchronize()
         timer.take()  # Drops what an evaluation marked.
-        busy = busy_seconds()
+        busy = self._busy.seconds()
         start = time.perf_counter()
         loss, grad_norm = trainer.train_step(placed, lr, batch.loss_tokens)
         self._synchronize()
         seconds = time.perf_counter() - start
-        ended, busy = time.time(), busy_seconds() - busy
+        ended, busy = time.time(), self._busy.seconds() - busy
         # An accelerator's host spins while it waits, so there its time says nothing.
         own = {"step": seconds} | ({"busy": busy} if self._context.job.device.kind == "cpu" else {})
 

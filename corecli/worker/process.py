@@ -29,13 +29,19 @@ def exit_now(code: int) -> NoReturn:
     os._exit(code)
 
 
-def busy_seconds() -> float:
-    """How long this thread has run, or stood in line for a core."""
-    try:
-        queued = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
-    except OSError:
-        queued = 0.0
-    return time.thread_time() + queued
+class BusyClock:
+    """How long the thread that made it has run, or stood in line for a core."""
+
+    def __init__(self) -> None:
+        self._statistics: int | None = None
+        with contextlib.suppress(OSError):
+            self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def seconds(self) -> float:
+        queued = (
+            0 if self._statistics is None else int(os.pread(self._statistics, 80, 0).split()[1])
+        )
+        return time.thread_time() + queued / 1e9
 
 
 def kills_for_memory() -> int:

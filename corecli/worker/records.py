@@ -9,6 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from corecli.files import append_whole
 
 
@@ -25,7 +27,10 @@ class RecordWriter:
         self._file = _path(folder, rank).open("ab", buffering=0)
 
     def write(self, kind: str, **fields: Any) -> None:
-        append_whole(self._file, json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        append_whole(self._file, to_json({"kind": kind, **fields}) + b"\n")
+
+    def begin(self, work: str) -> None:
+        append_whole(self._file, b'{"kind":"at","work":"%s"}\n' % work.encode())
 
 
 class RecordReader:

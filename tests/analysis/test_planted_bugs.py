@@ -59,7 +59,10 @@ def test_a_bug_is_a_mismatch(compare, family, bug):
 @pytest.mark.parametrize(("family", "variation"), rows(lambda family: HONEST))
 def test_an_honest_variation_is_verified(compare, family, variation):
     verdict = compare(family, HONEST[variation], code=0)
-    assert (verdict["same_work"], verdict["checked_steps"]) == ("verified", 10 if variation == "bf16" else 20)
+    assert (verdict["same_work"], verdict["checked_steps"]) == (
+        "verified",
+        10 if variation == "bf16" else 20,
+    )
     assert verdict["signals"] == ["loss", "grad_norm", "param_norm"]
 
 

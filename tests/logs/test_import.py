@@ -74,7 +74,7 @@ def test_any_encoding_on_stdin(bench, name):
         ),
         (megatron([1, 2]), "interrupted", "ends at step 2 of 6"),
         (megatron([4, 8], total=10), "ok", "--seq-len"),
-        (megatron([1, 2, 3]) + megatron(range(2, 7)), "ok", "restarted once"),
+        (megatron([1, 2, 3]) + megatron(range(2, 7), loss=abs), "ok", "restarted once"),
         (megatron([1, 2]).replace("8.750000E+00", "NAN"), "diverged", "nan at step 2"),
     ],
 )

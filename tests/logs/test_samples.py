@@ -115,7 +115,7 @@ def test_steps_losses_status_and_speed(imported, samples, name):
         figure, held, pattern, unit, warmup = TIMED[name]
         times = [float(found) * unit for found in re.findall(pattern, text)][warmup:]
         expected[figure] = held * len(times) / math.fsum(times)
-    assert {key: summary.get(key) for key in expected} == pytest.approx(expected, rel=1e-6)
+    assert {key: summary.get(key) for key in expected} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -174,7 +174,7 @@ def test_two_logs_are_compared_but_not_verified(imported):
     (found,) = bench("compare", *pair, "--json").json["candidates"]
     assert (found["same_work"], found["speed"]) == ("unverified", "slower")
     assert found["max_loss_difference"] < 1e-4
-    assert len(bench("list").stdout.splitlines()) > len(CURVES)
+    assert len(bench("list").stdout.splitlines()) == 1 + len(CURVES)
 
 
 def test_an_infinimetrics_result_is_read_with_its_series(bench, samples):

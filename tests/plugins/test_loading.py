@@ -8,7 +8,7 @@ HEAD = "from bench_specs import *\nBENCH_API = 1\n"
 ABSENT = (
     HEAD
     + """
-from tests.support.bigram import Bigram
+from tests.support.bigram import Faulty as Bigram
 
 class Absent(Bigram):
     requires = (Package("absent_framework", ("absent-framework",), "1.0"),)

@@ -71,9 +71,9 @@ def test_paddlenlps_flags(bench):
         ("OLD --checkpoint-every 2", "by its own flags"),
         (f"-f paddle --set paddle.script={__file__} --pp 2 --layout 3,1", "an uneven layout"),
         ("-f infinitrain --set optimizer.name=sgd", "--set infinitrain.binary="),
-        ("-f infinitrain --set infinitrain.binary=true --model gpt2", "optimizer.name=sgd"),
-        (f"-f infinitrain --set infinitrain.binary=true {INFINITRAIN} --skip 2", "cannot skip"),
-        (f"-f infinitrain --set infinitrain.binary=true {INFINITRAIN} --dp 2", "need NCCL"),
+        ("-f infinitrain --set infinitrain.binary=sh --model gpt2", "optimizer.name=sgd"),
+        (f"-f infinitrain --set infinitrain.binary=sh {INFINITRAIN} --skip 2", "cannot skip"),
+        (f"-f infinitrain --set infinitrain.binary=sh {INFINITRAIN} --dp 2", "need NCCL"),
     ],
 )
 def test_refusals(bench, flags, message):

@@ -1,9 +1,8 @@
 """Which checks a plugin gets, by what it provides."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from bench_specs.errors import InputError
@@ -14,10 +13,7 @@ from bench_specs.testing.frameworks import FrameworkChecks
 
 def checks_for(plugin: str, flags: Sequence[str] = ()) -> list[Check]:
     """`flags` are added to every `bench run`."""
-    with tempfile.TemporaryDirectory() as folder:
-        entries = {
-            entry["name"]: entry for entry in Bench(Path(folder))("plugins", "list").documents
-        }
+    entries = _installed()
     if plugin not in entries:
         raise InputError(f"no plugin {plugin!r} is installed; choose from {', '.join(entries)}.")
     entry = entries[plugin]
@@ -25,6 +21,11 @@ def checks_for(plugin: str, flags: Sequence[str] = ()) -> list[Check]:
         Check("loads", partial(_loads, entry)),
         *(_checks(entry, flags) if entry["usable"] else ()),
     ]
+
+
+@cache
+def _installed() -> dict[str, Document]:
+    return {entry["name"]: entry for entry in Bench(Path())("plugins", "list").documents}
 
 
 def _loads(entry: Document, bench: Bench) -> None:
