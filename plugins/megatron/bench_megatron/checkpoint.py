@@ -1,21 +1,25 @@
 """Weights and optimizer state in Megatron's distributed checkpoint format, `torch_dist`."""
 
 import queue
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallel
 
 from bench_megatron.optimizer import Optimizer
+
+_BACKGROUND_WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 
 
 def save(chunks: list[DistributedDataParallel], optimizer: Optimizer, folder: Path) -> None:
     # Megatron would start a server process for this queue, which imports torch afresh and
     # outlives a killed rank. Only its background saves use the queue across processes.
-    filesystem_async._results_queue = queue.Queue()
+    with suppress(ModuleNotFoundError):  # Later releases have no such process.
+        vars(import_module(_BACKGROUND_WRITER))["_results_queue"] = queue.Queue()
     state = _sharded_state(chunks, optimizer) | {"iteration": optimizer.updates}
     dist_checkpointing.save(state, str(folder))
 

@@ -1,12 +1,12 @@
 """A job as Megatron's TransformerConfig."""
 
+import sys
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 from torch.nn import functional
 
@@ -103,13 +103,14 @@ def _fusions(model: ModelSpec, bf16: bool, engine: bool) -> dict[str, Any]:
 
 
 def _uses_engine(job: Job[MegatronOptions]) -> bool:
-    asked = job.options.transformer_engine
-    if asked and not gpt_layer_specs.HAVE_TE:
+    # Megatron has tried to import it by now.
+    asked, installed = job.options.transformer_engine, "transformer_engine.pytorch" in sys.modules
+    if asked and not installed:
         raise UnsupportedError(
             "megatron.transformer_engine is on, but Megatron cannot import Transformer Engine; "
             "install it or leave the option out."
         )
-    return gpt_layer_specs.HAVE_TE and job.device.kind == "cuda" if asked is None else asked
+    return installed and job.device.kind == "cuda" if asked is None else asked
 
 
 def _installed(*modules: str) -> bool:

@@ -7,6 +7,7 @@ gradient norm.
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,30 +32,44 @@ def install() -> None:
         sys.modules[package] = None  # type: ignore[assignment]
 
     from megatron.core.distributed import param_and_grad_buffer
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.optimizer import clip_grads
+    from megatron.core.pipeline_parallel import schedules
     from megatron.core.tensor_parallel import random
 
     patches: list[tuple[object, str, Callable[..., Any]]] = [
         (torch.cuda, "current_device", lambda: _CPU),
-        (torch.cuda, "synchronize", _nothing),
+        (torch.cuda, "synchronize", nothing),
+        (torch.cuda, "current_stream", stream),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (torch.Tensor, "type", _type_as_on_cuda),
         (torch, "zeros", _on_cpu(torch.zeros)),
         (torch, "tensor", _on_cpu(torch.tensor)),
         # Dropout is 0 and the weights are given, so there is no random state to keep.
-        (random, "_get_cuda_rng_state", _nothing),
-        (random, "_set_cuda_rng_state", _nothing),
+        (random, "_get_cuda_rng_state", nothing),
+        (random, "_set_cuda_rng_state", nothing),
         (param_and_grad_buffer, "dist_reduce_scatter_func", _reduce_scatter_in_place),
         (param_and_grad_buffer, "dist_all_gather_func", _all_gather_in_place),
         (clip_grads, "l2_norm_impl", _exact_norm),
     ]
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)
+    # These name their device by index. torch.device is a type, and so is replaced for them alone.
+    on_cpu = ModuleType("torch")
+    vars(on_cpu).update(vars(torch), device=lambda *_: _CPU)
+    for module in (rotary_pos_embedding, schedules):
+        vars(module)["torch"] = on_cpu
     random.initialize_rng_tracker(inference_rng_tracker=True)
 
 
-def _nothing(*_: object, **__: object) -> None:
+def nothing(*_: object, **__: object) -> None:
     pass
+
+
+def stream(*_: object, **__: object) -> Any:
+    """A CPU has one queue of work, and nothing to wait for."""
+    return SimpleNamespace(wait_stream=nothing)
 
 
 def _on_cpu(create: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -18,14 +18,6 @@ import torch
 from bench_megatron import cpu
 
 
-def _nothing(*_: object, **__: object) -> None:
-    pass
-
-
-def _stream(*_: object, **__: object) -> Any:
-    return SimpleNamespace(wait_stream=_nothing)
-
-
 def _install() -> None:
     cpu.install()
     if find_spec("triton") is None:  # This module of a feature that is off would import it.
@@ -35,17 +27,16 @@ def _install() -> None:
     initialize = import_module("megatron.training.initialize")
     training = import_module("megatron.training.training")
     vars(torch.cuda).update(
-        Stream=_stream,
-        current_stream=_stream,
+        Stream=cpu.stream,
         stream=lambda _: contextlib.nullcontext(),
         get_device_properties=lambda _: SimpleNamespace(major=0),
         get_rng_state=torch.get_rng_state,
         device_count=lambda: int(os.environ["WORLD_SIZE"]),
-        set_device=_nothing,
+        set_device=cpu.nothing,
     )
-    vars(initialize).update(_compile_dependencies=_nothing)
+    vars(initialize).update(_compile_dependencies=cpu.nothing)
     vars(training).update(
-        set_jit_fusion_options=_nothing,
+        set_jit_fusion_options=cpu.nothing,
         initialize_megatron=partial(training.initialize_megatron, allow_no_cuda=True),
     )
 
