@@ -73,7 +73,7 @@ def side_by_side(first: list[str], second: list[str], rounds: int, folder: Path)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--framework", default="fsdp")
     parser.add_argument("--dense", action="store_true", help="write all 10 GB, under TMPDIR")
     options = parser.parse_args()

@@ -53,7 +53,7 @@ class Bench:
         # Tests share the cores, where threads that spin while they wait cost fifty times the work.
         self.env["OMP_WAIT_POLICY"] = "PASSIVE"
 
-    def __call__(self, *arguments, code=0, env=None, timeout=900):
+    def __call__(self, *arguments, code=0, env=None, timeout=600):
         """Run to the end, and check the exit code unless `code` is None."""
         process = self.start(*arguments, env=env)
         try:

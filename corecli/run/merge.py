@@ -24,6 +24,8 @@ class RankState:
     """How many records it has written itself."""
     work: str = "the start"
     """What it began last."""
+    training: int | None = None
+    """The step that it last began to train."""
     done: bool = False
     error: str | None = None
     error_time: float = math.inf
@@ -66,6 +68,7 @@ class Merger:
     def next_step(self) -> Step | None:
         """The next step that every rank has finished, if there is one."""
         if not all(self._pending):
+            self._check_skips()
             return None
         records = [pending.popleft() for pending in self._pending]
         _check_agreement(records)
@@ -80,6 +83,17 @@ class Merger:
                 total.update(own)
         return step
 
+    def _check_skips(self) -> None:
+        """A rank that trains a step which another has skipped would wait for it for ever."""
+        firsts = ((rank, pending[0]) for rank, pending in enumerate(self._pending) if pending)
+        skipped = {record["step"]: rank for rank, record in firsts if record.get("skipped")}
+        for state in self.states:
+            if state.training in skipped:
+                raise BenchError(
+                    f"rank {skipped[state.training]} skipped step {state.training}, but rank "
+                    f"{state.rank} trains it; a skip policy must decide alike on every rank"
+                )
+
     def _take(self, state: RankState, record: dict[str, Any]) -> None:
         rank, kind = state.rank, record.pop("kind")
         state.progress += kind in ("started", "built", "at", "step", "done")
@@ -88,6 +102,7 @@ class Merger:
                 state.pid = record["pid"]
             case "at":
                 state.work = record["work"]
+                state.training = record["step"] if state.work == "a step" else state.training
             case "step":
                 self._pending[rank].append(record)
                 state.work = "a step"

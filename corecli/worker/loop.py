@@ -47,13 +47,13 @@ class Loop:
             fields = self._step(step, batch)
             diverged = not math.isfinite(fields.get("loss", 0) + fields.get("grad_norm", 0))
             if _due(step, workload.eval_every) and not diverged:
-                self._records.begin("an evaluation")
+                self._records.begin("an evaluation", step)
                 fields["eval_loss"] = self._evaluate()
             self._records.write("step", step=step, **fields)
             if diverged:
                 return
             if job.checkpoints and _due(step, workload.checkpoint_every):
-                self._records.begin("a save")
+                self._records.begin("a save", step)
                 save_checkpoint(self._trainer, job.checkpoints, step, self._context.rank.rank)
 
     def _batches(self, first: int) -> Iterator[tuple[int, GlobalBatch]]:
@@ -74,6 +74,7 @@ class Loop:
         reason = get_plugins().skip_step(upcoming) or (not batch.loss_tokens and NO_LOSS_REASON)
         if reason:
             return {"skipped": True, "skip_reason": str(reason), "batch_digest": batch.digest}
+        self._records.begin("a step", step)
         fields = self._train(batch)
         self._losses[step] = fields["loss"]
         return fields
@@ -82,7 +83,6 @@ class Loop:
         trainer, timer = self._trainer, self._context.timer
         lr = learning_rate(self._workload, len(self._losses) + 1)
         placed = self._place(batch.batch)
-        self._records.begin("a step")
         trainer.barrier()  # Else a rank's time would hold its peers' reading and saving.
         self._synchronize()
         timer.take()  # Drops what an evaluation marked.

@@ -29,8 +29,8 @@ class RecordWriter:
     def write(self, kind: str, **fields: Any) -> None:
         append_whole(self._file, to_json({"kind": kind, **fields}) + b"\n")
 
-    def begin(self, work: str) -> None:
-        append_whole(self._file, b'{"kind":"at","work":"%s"}\n' % work.encode())
+    def begin(self, work: str, step: int) -> None:
+        append_whole(self._file, b'{"kind":"at","work":"%s","step":%d}\n' % (work.encode(), step))
 
 
 class RecordReader:

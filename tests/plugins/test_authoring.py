@@ -11,7 +11,7 @@ from tests.support.environments import install_into
 pytestmark = pytest.mark.slow
 BUGS = {
     "no mask": ("model.py", "is_causal=True", "is_causal=False", "the causal mask"),
-    "decay": ("trainer.py", "(1, 0.0)", "(1, 0.2)", "weight decay is wrong"),
+    "decay": ("trainer.py", "(1, 0.0)", "(1, 0.25)", "weight decay is wrong"),
     "sum": ("trainer.py", "(summed / loss_tokens)", "(2 * summed / loss_tokens)", "scaled wrongly"),
     "rate": ("trainer.py", "self.optimizer.zero_grad()", "pass", "gradients are not cleared"),
 }

@@ -41,7 +41,9 @@ def test_layout_gives_boundaries_that_count_the_embedding_and_the_head(bench):
 
 
 def test_skips_are_paddlenlps_argument():
-    assert bench_format_skip("paddle", ((3, 5), (9, 9))) == "skip_data_intervals=[[3, 5], [9, 9]]"
+    flags, field = bench_format_skip("paddle", ((3, 5), (9, 9))).split("  # ")
+    assert flags == "--skip_data_intervals 3 5 --skip_data_intervals 9 9"
+    assert field.endswith("skip_data_intervals=[[3, 5], [9, 9]]")
 
 
 EFFECTS = {

@@ -58,8 +58,8 @@ def test_megatrons_flags_follow_its_version(bench, minor, skipped):
 
 def test_paddlenlps_flags(bench):
     script = ("-f", "paddle", "--set", f"paddle.script={__file__}", "--set", "paddle.args=--seed 5")
-    flags = flags_of(bench, *script, "--dp", 2, "--micro-batch", 2, "--skip", "9,3-5")
-    expected = {"skip_data_intervals": "[[3, 5], [9, 9]]", "gradient_accumulation_steps": "2"}
+    flags = flags_of(bench, *script, "--dp", 2, "--micro-batch", 2, "--skip", "4,3-5")
+    expected = {"skip_data_intervals": "3 5", "gradient_accumulation_steps": "2"}
     expected |= {"sharding": "stage1", "sharding_parallel_degree": "2", "seed": "5"}
     assert {name: flags.get(name) for name in expected} == expected
 

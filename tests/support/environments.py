@@ -24,5 +24,5 @@ def pip(*arguments):
 
 def install_into(folder, *projects):
     """Installs plugins into a folder that `bench.use` takes."""
-    pip("install", "--target", folder, *projects)
+    pip("install", "--no-compile", "--target", folder, *projects)
     return folder

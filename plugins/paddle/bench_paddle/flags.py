@@ -30,6 +30,11 @@ def layout_arguments(layout: PipelineLayout, pp: int) -> str:
     return "\n".join(lines)
 
 
+def skip_words(intervals: Intervals) -> list[str]:
+    """PaddleNLP counts as bench does. Its parser takes the flag once for each interval."""
+    return [str(word) for bounds in intervals for word in ("--skip_data_intervals", *bounds)]
+
+
 def skip_argument(intervals: Intervals) -> str:
-    """The field of PaddleNLP's TrainingArguments, which counts as bench does."""
-    return f"skip_data_intervals={[list(interval) for interval in intervals]}"
+    field = f"skip_data_intervals={[list(interval) for interval in intervals]}"
+    return f"{' '.join(skip_words(intervals))}  # in TrainingArguments: {field}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench_paddle.environment import place_name
+from bench_paddle.flags import skip_words
 from bench_paddle.log import PaddleNlpLog
 from bench_paddle.options import PaddleJob, choose
 from bench_specs import ModelSpec, Script, UnsupportedError, Workload
@@ -24,6 +25,7 @@ def make_script(job: PaddleJob, folder: Path) -> Script:
     for name, value in (flags | _training(job.workload) | _parallelism(job)).items():
         if value is not None and f"--{name}" not in job.options.args:
             words += [f"--{name}", str(value)]
+    words += skip_words(job.workload.skip)
     python = str(Path(job.options.python or sys.executable).expanduser())
     return Script([python, str(script), *words, *job.options.args], PaddleNlpLog.name)
 
@@ -97,7 +99,6 @@ def _training(workload: Workload) -> dict[str, object]:
         "adam_epsilon": spec.eps,
         "weight_decay": spec.weight_decay,
         "max_grad_norm": spec.clip,
-        "skip_data_intervals": json.dumps(workload.skip) if workload.skip else None,
         "logging_steps": 1,
         "disable_tqdm": "true",
         "save_strategy": "no",

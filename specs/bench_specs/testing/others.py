@@ -12,7 +12,7 @@ _PREFIXES = ("", "[rank0]:", "12: ", "\x1b[32m[2025-01-01 00:00:00,000] [INFO]\x
 
 def _bigram(bench: Bench, *flags: object) -> Document:
     bench.register("bigram", "bench_specs.testing.bigram")
-    return bench.result("run", "-f", "bigram", "--seq-len", 16, *flags)
+    return bench.result("run", "-f", "bigram", "--seq-len", 16, "--step-timeout", 60, *flags)
 
 
 def device(name: str, flags: Sequence[str], bench: Bench) -> None:
