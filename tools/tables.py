@@ -16,9 +16,11 @@ _SHARED_MODES = {
     "sharded_gradients": "gradients sharded too",
     "sharded_parameters": "weights sharded too",
     "sequence_parallel": "sequence parallel",
-    "overlap": "overlap options",
+    "overlap": "overlap that can be switched on",
     "cpu_offload": "CPU offload",
     "compile": "compilation",
+    "fsdp1_cpu_offload": "CPU offload under FSDP1",
+    "transformer_engine": "Transformer Engine",
 }
 
 

@@ -32,9 +32,15 @@ class SlurmLauncher(Launcher):
     options = SlurmOptions
 
     def check(self, job: Job[Any]) -> None:
+        options = _options(job)
+        for option in (*options.sbatch, *options.srun):
+            if option.startswith("--gpus-per-task") and job.workload.ranks_per_node > 1:
+                raise UnsupportedError(
+                    f"{option} hides a node's other GPUs from each rank; use --gpus-per-node."
+                )
         if not _in_allocation():
             return
-        if _options(job).sbatch:
+        if options.sbatch:
             raise UnsupportedError("slurm.sbatch has no effect inside an allocation; leave it out.")
         held = os.environ.get("SLURM_JOB_NUM_NODES", "")
         if held.isdecimal() and int(held) < job.workload.nodes:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from bench_specs import InputError, Intervals, Step, Workload
 from bench_specs.intervals import format_intervals, merge_intervals, parse_intervals
 from bench_specs.result import Resumed
@@ -12,7 +14,7 @@ from corecli.worker.job import Start
 from corecli.workload.request import Request, merged
 from corecli.workload.resolve import resolve
 
-_SAVED_WITH = ("dp", "tp", "pp", "vpp", "precision")
+_SAVED_WITH = ("dp", "tp", "pp", "vpp", "precision", "device")
 
 
 def plan_resume(request: Request, earlier: StoredRun) -> Plan:
@@ -93,18 +95,20 @@ def _check_unchanged(earlier: StoredRun, plan: Plan) -> None:
                 f"that it has done.{hint if old and new else ''}"
             )
     old_workload = Workload.model_validate(result.workload)
-    before = _saved_with(old_workload, name, result.framework.options)
-    for key, new in _saved_with(plan.workload, name, plan.framework.options).items():
-        if key in before and before[key] != new:
+    options = plan.job.options
+    before = _saved_with(old_workload, name, type(options).model_validate(result.framework.options))
+    for key, new in _saved_with(plan.workload, name, options).items():
+        if (old := before[key]) != new:
             raise InputError(
-                f"cannot resume {result.run_id} with {key} {new}: its checkpoint was saved with "
-                f"{before[key]}."
+                f"cannot resume {result.run_id} with {key} {'unset' if new is None else new}: its "
+                f"checkpoint was saved with {'it unset' if old is None else old}."
             )
 
 
-def _saved_with(workload: Workload, name: str, options: dict[str, Any]) -> dict[str, Any]:
+def _saved_with(workload: Workload, name: str, options: BaseModel) -> dict[str, Any]:
+    own = options.model_dump(exclude={"python"})
     return {
         **{key: getattr(workload, key) for key in _SAVED_WITH},
         "layout": str(workload.pipeline_layout()),
-        **{f"{name}.{key}": value for key, value in options.items() if key != "python"},
+        **{f"{name}.{key}": value for key, value in own.items()},
     }

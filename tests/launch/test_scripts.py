@@ -18,6 +18,10 @@ TWO = ("-f", "bigram", "--dp", 2, "--nodes", 2)
         (("-f", "bigram", "--nodes", 2), "cannot be dealt evenly over 2 nodes"),
         ((*TWO, "--launcher", "torchrun"), "torchrun.hosts names 0"),
         (("-f", "bigram", "--set", "slurm.prefix=x"), "slurm.prefix needs --launcher slurm"),
+        (
+            (*TWO[:4], "--launcher=slurm", "--set=slurm.srun=--gpus-per-task=1", "--dry-run"),
+            "use --gpus-per-node",
+        ),
     ],
 )
 def test_refusals(toy, flags, message):

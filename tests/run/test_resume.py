@@ -56,6 +56,10 @@ def test_a_resume_may_change_the_future(saved):
         ("--from-step 6 --steps 20", "--set optimizer.decay_steps=12"),
         ("--from-step 6 --skip 2", "skip holds step 2"),
         ("--from-step 6 --dp 2", "with dp 2"),
+        (
+            "--from-step 6 --set bigram.fault=nan",
+            "bigram.fault nan: its checkpoint was saved with it",
+        ),
         ("--from-step 6 -f twin", "it ran on bigram"),
         ("--from-step 5", "has checkpoints after steps 2, 4, 6"),
         ("", "leaves nothing to train"),

@@ -19,11 +19,12 @@ class PaddleRuntime(Runtime):
         if self._cpu:
             return DeviceInfo(precisions=["fp32"])
         available = paddle.device.get_available_device()
-        devices = [name for name in available if name.startswith(f"{self._place}:")]
+        # A lone device is listed with no index.
+        devices = [name for name in available if name.partition(":")[0] == self._place]
         if not devices:
             return None
-        paddle.set_device(devices[0])
-        properties = paddle.device.get_device_properties(devices[0])
+        paddle.set_device(first := f"{self._place}:0")
+        properties = paddle.device.get_device_properties(first)
         return DeviceInfo(
             model=properties.name,
             count=len(devices),
