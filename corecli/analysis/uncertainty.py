@@ -40,7 +40,7 @@ def speed_uncertainty(steps: Steps) -> Uncertainty | None:
             *(np.array([v[r].sum() for r in repeats]) for v in (seconds, tokens))
         )
     if repeats and repeats[0].sum() >= MIN_STEPS:
-        return _within_process(seconds[repeats[0]])
+        return _within_process(seconds[repeats[0]], tokens[repeats[0]])
     return None
 
 
@@ -52,6 +52,8 @@ def interval(estimate: float, *parts: Uncertainty) -> tuple[float, float]:
     if variance == 0:
         return estimate, estimate
     freedom = 1 / sum((part.variance / variance) ** 2 / part.degrees_of_freedom for part in parts)
+    # Welch's count is too high just when the smaller sample's spread comes out low by chance.
+    freedom = min(freedom, len(parts) * min(part.degrees_of_freedom for part in parts))
     factor = math.exp(float(stdtrit(freedom, 0.975)) * math.sqrt(variance))
     return estimate / factor, estimate * factor
 
@@ -63,7 +65,7 @@ def _between_processes(seconds: Floats, tokens: Floats) -> Uncertainty:
     return Uncertainty(float(residuals.var(ddof=1)) / count, count - 1, count)
 
 
-def _within_process(seconds: Floats) -> Uncertainty:
+def _within_process(seconds: Floats, tokens: Floats) -> Uncertainty:
     """The mean's variance, from the slowest cosine components of the series.
 
     Slow components vary as the mean does even where neighbouring steps correlate, and each gives
@@ -71,7 +73,7 @@ def _within_process(seconds: Floats) -> Uncertainty:
     AR(1) fit supplies.
     """
     count = len(seconds)
-    noise = seconds / seconds.mean() - 1
+    noise = seconds / seconds.mean() - tokens / tokens.mean()
     components = min(max(3, count // 12), 30)
     if not noise.any():
         return Uncertainty(0.0, components, 1)

@@ -7,11 +7,16 @@ from itertools import pairwise
 from typing import Any
 
 from bench_specs import LogReader, LogStep
+from bench_specs.logs import LogFacts
 
 Fields = dict[str, Any]
 
 SKIP_REASON = "skipped by the trainer"
 DEFAULT_WARMUP = 3
+_TOKENS_DIFFER = (
+    "The log counts more tokens in a step than --global-batch × --seq-len holds; "
+    "the speed uses the log's count, so check those flags."
+)
 _LOOKAHEAD = 4
 _LAG = 3
 """How many lines a rank may print behind its peers."""
@@ -58,7 +63,9 @@ class Timeline:
         elif self._last is not None:
             self._last["eval_loss"] = loss
 
-    def finish(self) -> None:
+    def finish(self, facts: LogFacts) -> None:
+        """The reader's own facts may by now be those of a later start."""
+        self._facts = facts
         if self._held and "warmup_steps" not in self._given:
             # A short log would otherwise have no speed at all.
             lines = [line for line, _, _ in self._held if not line.skipped]
@@ -128,6 +135,9 @@ class Timeline:
         samples = given.get("global_batch") or line.samples or known.get("global_batch")
         seq_len = given.get("seq_len") or known.get("seq_len")
         tokens = line.tokens or (samples and seq_len and samples * seq_len)
+        flagged = samples and seq_len and ("global_batch" in given or "seq_len" in given)
+        if flagged and tokens > samples * seq_len and _TOKENS_DIFFER not in self.warnings:
+            self.warnings.append(_TOKENS_DIFFER)
         devices = given.get("devices") or known.get("devices")
         seconds, rate = _positive(line.seconds), _positive(line.tokens_per_second_per_device)
         if tokens and devices and seconds:

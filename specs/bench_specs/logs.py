@@ -67,11 +67,14 @@ class LogFacts:
     """Set it on an evaluation's own line. The core moves it to the step before."""
     warnings: list[str] = field(default_factory=list)
 
-    def saw_memory(self, peak_bytes: float, reserved_bytes: float | None = None) -> None:
+    def saw_memory(
+        self, peak_bytes: float, reserved_bytes: float | None = None, source: str = "log"
+    ) -> None:
+        """Name another `source` if the peak is not the allocated one: only like ones compare."""
         if peak_bytes > (self.memory.peak_bytes if self.memory else 0):
             reserved = round(reserved_bytes) if reserved_bytes else None
             self.memory = Memory(
-                peak_bytes=round(peak_bytes), reserved_bytes=reserved, source="log"
+                peak_bytes=round(peak_bytes), reserved_bytes=reserved, source=source
             )
 
 

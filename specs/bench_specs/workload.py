@@ -25,6 +25,7 @@ SYNTHETIC = "synthetic"
 PER_FRAMEWORK_KEYS = (
     *("micro_batch", "dp", "tp", "pp", "vpp", "cp", "ep", "layout", "layout_cost"),
     *("precision", "device", "recompute", "threads", "warmup_steps", "keep_memory", "pin_cores"),
+    *("nodes", "checkpoint_every", "eval_every", "peak_tflops", "step_timeout", "start_timeout"),
 )
 """Keys that leave the work as it is, so that `plugins.<framework>.<key>` may override them."""
 

@@ -175,3 +175,11 @@ def test_damage_crashes_no_reader(name, data):
             st.sampled_from(["", "0", "-", ".", "e999", "nan", "|", ": ", "\n"])
         )
     assert all(isinstance(step["step"], int) for step in read("".join(text), name))
+
+
+def test_a_resumed_trainer_is_timed_from_its_checkpoint():
+    header = ">> ***** Running training *****\n>>   Continuing training from global step 30\n"
+    bars = [f"\r 1%|#| {step}/50 [00:{step - 30}<01:00,  1.00s/it]" for step in (40, 50)]
+    lines = (f"\r{line}{bar}" for line, bar in zip(hf_lines((40, 50)), bars, strict=True))
+    found = read(header + "".join(lines))
+    assert [(s["step"], s["span"], s["seconds"]) for s in found] == [(40, 10, 1), (50, 10, 1)]

@@ -185,3 +185,28 @@ def test_an_infinimetrics_result_is_read_with_its_series(bench, samples):
     second = bench.steps(result)[1]
     assert (second[EACH], second["seconds"]) == pytest.approx((2463.9076, 0.2078))
     assert result["summary"]["devices"] == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("torchtitan_2026_qwen3_gradacc", "torchtitan_2024_wps_colour"),
+        ("torchtitan_2026_failed_run", "torchtitan_2024_wps_colour"),
+        ("megatron_2025_primus_colour", "megatron_0.16_cpu"),
+        ("megatron_2021_tp4_pp4_fp16_skips", "megatron_0.16_cpu"),
+        ("infinitrain_gpt2_fp32_baseline", "infinitrain_gpt2_bf16_baseline"),
+    ],
+    ids="+".join,
+)
+def test_two_runs_in_one_log_read_as_they_do_apart(bench, samples, names):
+    logs = [samples / f"logs/{name}.log" for name in names]
+    (bench.folder / "both.log").write_bytes(b"\n".join(log.read_bytes() for log in logs))
+    found = bench("import", "both.log", *logs, "--json").documents
+    facts = [(result["status"], result["workload"], result["summary"]) for result in found]
+    assert facts[:2] == facts[2:]
+
+
+def test_flags_that_contradict_the_logs_own_count_are_pointed_out(bench, samples):
+    log = samples / "logs/megatron_deepspeed_bloom176b_spike.log"
+    result = bench("import", log, "--seq-len", 1024, "--global-batch", 8, "--json").json
+    assert any("counts more tokens" in warning for warning in result["warnings"])

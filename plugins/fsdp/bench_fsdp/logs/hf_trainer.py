@@ -24,6 +24,7 @@ _COUNT = re.compile(
     r"(Total train batch size|Total optimization steps|trainable parameters).{0,60}"
     r" = (\d[\d,]{0,20})"
 )
+_RESUMED = re.compile(r"Continuing training from global step (\d{1,12})\s*$")
 _COARSEST_BAR = 10
 """The bar counts whole seconds, so it times only lines that are at least this far apart."""
 
@@ -47,6 +48,7 @@ class TrainerLog(LogReader):
 
     def __init__(self) -> None:
         super().__init__()
+        self._starting = False
         self._reset()
 
     def _reset(self) -> None:
@@ -58,9 +60,13 @@ class TrainerLog(LogReader):
         self._last_entry: Entry | None = None
         self._before: tuple[int, Entry] | None = None
         self._bar_times: bool | None = None
+        self._resumed = 0
 
     def read_line(self, line: str) -> Sequence[LogStep]:
         steps: list[LogStep] = []
+        if self._starting:  # A line late, as the banner's line returns the last start's steps.
+            self.facts.starts, self.facts.finished = self.facts.starts + 1, False
+            self._starting, self.facts.total_seconds = False, None
         if "%|" in line and (found := _BAR.search(line)):
             self._saw_bar(found)
         if "{'" in line:
@@ -69,7 +75,11 @@ class TrainerLog(LogReader):
         elif ">> ***** Running training *****" in line:
             steps += self.finish()
             self._reset()
-            self.facts.starts, self.facts.finished = self.facts.starts + 1, False
+            self._starting = True
+        elif "Continuing" in line and (found := _RESUMED.search(line)):
+            # Its clock starts afresh, but its count of tokens does not.
+            self._resumed = int(found[1])
+            self._before = self._resumed, {"train_runtime": 0.0}
         elif " = " in line and (found := _COUNT.search(line)):
             count = int(found[2].replace(",", ""))
             if "trainable" in found[1]:
@@ -173,7 +183,7 @@ class TrainerLog(LogReader):
         step.eval_loss = entry.get("eval_loss")
         start, before = self._before or (0, {"train_runtime": 0.0, "num_input_tokens_seen": 0.0})
         if number > start:
-            if self._before:
+            if start > self._resumed:
                 self.facts.interval = self.facts.interval or number - start
             step.span = span = number - start
             each = {key: (entry[key] - before[key]) / span for key in entry.keys() & before.keys()}

@@ -28,10 +28,12 @@ class TorchtitanLog(LogReader):
         for step, loss in enumerate((5.25, 5.125, 5.0625), 1)
     )
 
+    _stepped = False
+
     def read_line(self, line: str) -> Sequence[LogStep]:
         facts = self.facts
         if "ps: " in line and (steps := _STEP.findall(line)):
-            facts.finished = False
+            facts.finished, self._stepped = False, True
             return [self._step(*fields) for fields in steps]
         if found := _VALIDATION.search(line):
             facts.eval_loss = float(found[1])
@@ -40,6 +42,9 @@ class TorchtitanLog(LogReader):
         elif "- Training completed" in line:
             facts.finished = True
         elif found := _MESH.search(line):
+            if self._stepped:  # The first line of another start's header.
+                facts.workload, facts.parameters, facts.device_name = {}, None, None
+                facts.starts, self._stepped = facts.starts + 1, False
             self._mesh(found)
         elif found := _SIZES.search(line):
             keys = ("micro_batch", "global_batch", "seq_len", "steps")
@@ -53,7 +58,7 @@ class TorchtitanLog(LogReader):
 
     def _step(self, step: str, loss: str, norm: str, memory: str, rate: str) -> LogStep:
         """Its memory is the reserved peak. Its rate is per device, with tp and pp divided out."""
-        self.facts.saw_memory(float(memory) * 2**30, float(memory) * 2**30)
+        self.facts.saw_memory(float(memory) * 2**30, float(memory) * 2**30, "log, reserved")
         return LogStep(
             int(step),
             # A pipeline's other stages print a loss of -1, divided by the number of replicas.
