@@ -59,7 +59,7 @@ def test_numbers_keep_every_digit(value):
 @pytest.mark.parametrize(
     ("file_format", "output", "message"),
     [
-        ("infinimetrics", "out", "the only --format is csv"),
+        ("xlsx", "out", "use csv or infinimetrics"),
         ("csv", ".", "Is a directory"),
         ("csv", "{run}/steps.jsonl", "part of a stored result"),
     ],
