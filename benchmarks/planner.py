@@ -2,7 +2,7 @@
 
     python -m benchmarks.planner [auto] [prediction] [speed]
 
-Pipelines run at pp 2 with one thread a rank, so two quiet cores are needed. About 8 minutes.
+Pipelines run at pp 2 with one thread a rank, so two quiet cores are needed. About 11 minutes.
 """
 
 import argparse
@@ -20,18 +20,18 @@ from corecli.planning.problem import Problem
 from corecli.planning.report import plan
 from corecli.planning.schedule import Pipeline
 
-# By FLOPs, the head costs about 8 of these layers.
+# By FLOPs, the head costs about 11 of these layers.
 SHAPE = {"layers": 6, "hidden": 192, "heads": 3, "kv_heads": 1, "head_dim": 64, "ffn": 512}
-MODEL = ["--model", "llama-tiny", *settings(SHAPE | {"vocab": 18_000}, "model.")]
-WORK = [*MODEL, "--seq-len", 128, "--micro-batch", 4, "--pp", 2, "--threads", 1, "--device", "cpu"]
+MODEL = ["--model", "llama-tiny", *settings(SHAPE | {"vocab": 24_000}, "model.")]
+WORK = [*MODEL, "--seq-len", 128, "--micro-batch", 2, "--pp", 2, "--threads", 1, "--device", "cpu"]
 RUNS = (("3,3", 4), ("5,1", 8), ("6,0", 6), ("2,4", 3))
 """Layouts and micro-batch counts. None is a run of the profile, whose model has 4 layers."""
 
 
 def auto(folder: Path) -> None:
     def row(framework: str) -> list[object]:
-        flags = ("-f", framework, *WORK, "--global-batch", 32, "--steps", 6, "--warmup-steps", 2)
-        runs = bench(folder, "run", *flags, "--repeat", 4, "--sweep", 'layout=["3,3","auto"]')
+        flags = ("-f", framework, *WORK, "--global-batch", 16, "--steps", 6, "--warmup-steps", 2)
+        runs = bench(folder, "run", *flags, "--repeat", 6, "--sweep", 'layout=["3,3","auto"]')
         even, planned = sorted(runs, key=lambda run: "prediction" in run)
         found = bench(folder, "compare", even["path"], planned["path"])[0]["candidates"][0]
         low, high = found["speed_ratio_interval"]
@@ -54,7 +54,7 @@ def prediction(folder: Path) -> None:
         costs, flags = folder / f"{framework}.json", ("-f", framework, *WORK, "--steps", 11)
         bench(folder, "layout", "plan", *flags, "--cost", "profile", "--save-costs", costs)
         for layout, count in RUNS:
-            batch = (*flags, "--global-batch", 4 * count)
+            batch = (*flags, "--global-batch", 2 * count)
             (predicted,) = bench(folder, "layout", "show", layout, *batch, "--cost", costs)
             (run,) = bench(folder, "run", *batch, "--layout", layout)
             errors.append(predicted["step_time"] / run["summary"]["step_seconds"]["mean"] - 1)
