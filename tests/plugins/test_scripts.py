@@ -115,7 +115,7 @@ def test_infinitrain_does_the_work_of_fsdp(bench):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [(), ("--pp", 2, "--layout", "3,1")], ids=["one", "pipeline"])
+@pytest.mark.parametrize("ranks", [(), ("--pp", 2, "--layout", "3,1")], ids=["one", "two"])
 @pytest.mark.parametrize("framework", ["megatron", "paddle"])
 def test_a_real_script_skips_the_steps_that_were_asked(bench, framework, ranks):
     if framework == "megatron":

@@ -20,6 +20,7 @@ def variables(job: PaddleJob, rank: Rank) -> dict[str, str]:
     endpoints = [f"{rank.master_addr}:{rank.master_port}"] * rank.world_size
     found = {
         "PADDLE_TRAINER_ID": str(rank.rank),
+        "PADDLE_RANK_IN_NODE": str(rank.local_rank),
         "PADDLE_TRAINERS_NUM": str(rank.world_size),
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
         "PADDLE_MASTER": endpoints[0],

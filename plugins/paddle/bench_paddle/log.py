@@ -55,9 +55,14 @@ class PaddleNlpLog(LogReader):
         elif (found := _COUNT.search(line)) and (count := int(found[2].replace(",", "") or 0)):
             if "trainable" not in found[1]:
                 facts.workload["global_batch" if "batch" in found[1] else "steps"] = count
-            elif "per device" not in line or facts.workload.get("devices") == 1:
+            elif "per device" not in line or self._holds_whole_model():
                 facts.parameters = count
         return ()
+
+    def _holds_whole_model(self) -> bool:
+        devices, given = self.facts.workload.get("devices"), self._arguments.get
+        replicas = given("data_parallel_degree") == str(devices)
+        return devices == 1 or (replicas and given("use_expert_parallel") != "True")
 
     def _step(self, loss: str, rest: str) -> LogStep | None:
         try:
