@@ -82,8 +82,10 @@ class Sampler:
             if values and not self._stopping.is_set():
                 with self._writing, self._path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps({"time": time.time()} | values) + "\n")
-            # A short run needs close samples; a long one would fill the disk with them.
-            period = min(max(SHORTEST_PERIOD, (time.monotonic() - began) / 300), LONGEST_PERIOD)
+            # A short run needs close samples. They take time from ranks on a CPU, and a long run
+            # would fill the disk with them.
+            age = time.monotonic() - began
+            period = min(max(SHORTEST_PERIOD, min(age / 15, 1.0), age / 300), LONGEST_PERIOD)
 
 
 def summarize_metrics(path: Path, steps: Steps) -> dict[str, MetricSummary]:

@@ -23,7 +23,8 @@ from corecli.run.watchdog import Watchdog, describe_stall, stalled
 from corecli.worker.job import JobFile
 from corecli.worker.lease import Lessor
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
+"""On a CPU, each look takes about 0.3 ms from the ranks."""
 EXIT_PATIENCE = 10.0
 STACK_PATIENCE = 5.0
 _LAUNCHER_LOG = "launcher.log"
@@ -155,7 +156,7 @@ class Attempt:
     def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
         while not (until() or self._interrupts.received) and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS / 10)
+            time.sleep(0.01)
             self._read()
 
     def _explain_end(self, ranks: Ranks, code: int | None) -> None:

@@ -6,6 +6,7 @@ Launchers report little about a single rank, and a rank that is killed or stuck 
 import contextlib
 import faulthandler
 import os
+import select
 import signal
 import socket
 import sys
@@ -24,8 +25,7 @@ from corecli.worker.rank import run_rank
 from corecli.worker.records import RecordWriter, stack_file
 from corecli.workload.job import make_job
 
-_POLL_SECONDS = 0.1
-_POLLS_A_LEASE = 3
+_POLL_SECONDS = 0.5
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -108,17 +108,19 @@ class Keeper:
         return collecting(self._file, rank)
 
     def _watch(self) -> None:
-        lease, polls, dumped = Lease(self._file.records, self._file.lock), 0, False
-        while self._children and not self._signal:
-            time.sleep(_POLL_SECONDS)
-            self._reap()
-            if (polls := polls + 1) % _POLLS_A_LEASE:
-                continue
-            if not lease.holds():
-                return
+        lease, dumped = Lease(self._file.records, self._file.lock), False
+        woken, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.set_wakeup_fd(waker)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._reap()
+        while self._children and not self._signal and lease.holds():
             if lease.wants_stacks and not dumped:
                 self._dump_stacks()
                 dumped = True
+            if select.select([woken], [], [], _POLL_SECONDS)[0]:
+                os.read(woken, 4096)
+            self._reap()
 
     def _reap(self) -> None:
         for pid in list(self._children):
