@@ -2,7 +2,7 @@
 
     python -m benchmarks.planner [auto] [prediction] [speed]
 
-Pipelines run at pp 2 with one thread a rank, so two quiet cores are needed. About 11 minutes.
+Pipelines run at pp 2 with one thread a rank, so two quiet cores are needed. About 20 minutes.
 """
 
 import argparse
@@ -30,8 +30,8 @@ RUNS = (("3,3", 4), ("5,1", 8), ("6,0", 6), ("2,4", 3))
 
 def auto(folder: Path) -> None:
     def row(framework: str) -> list[object]:
-        flags = ("-f", framework, *WORK, "--global-batch", 16, "--steps", 6, "--warmup-steps", 2)
-        runs = bench(folder, "run", *flags, "--repeat", 6, "--sweep", 'layout=["3,3","auto"]')
+        flags = ("-f", framework, *WORK, "--global-batch", 16, "--steps", 4, "--warmup-steps", 1)
+        runs = bench(folder, "run", *flags, "--repeat", 14, "--sweep", 'layout=["3,3","auto"]')
         even, planned = sorted(runs, key=lambda run: "prediction" in run)
         found = bench(folder, "compare", even["path"], planned["path"])[0]["candidates"][0]
         low, high = found["speed_ratio_interval"]
