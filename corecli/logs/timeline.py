@@ -134,9 +134,9 @@ class Timeline:
         given, known = self._given, self._facts.workload
         samples = given.get("global_batch") or line.samples or known.get("global_batch")
         seq_len = given.get("seq_len") or known.get("seq_len")
-        tokens = line.tokens or (samples and seq_len and samples * seq_len)
-        flagged = samples and seq_len and ("global_batch" in given or "seq_len" in given)
-        if flagged and tokens > samples * seq_len and _TOKENS_DIFFER not in self.warnings:
+        held = samples * seq_len if samples and seq_len else None
+        tokens, flagged = line.tokens or held, "global_batch" in given or "seq_len" in given
+        if flagged and held and (tokens or 0) > held and _TOKENS_DIFFER not in self.warnings:
             self.warnings.append(_TOKENS_DIFFER)
         devices = given.get("devices") or known.get("devices")
         seconds, rate = _positive(line.seconds), _positive(line.tokens_per_second_per_device)
