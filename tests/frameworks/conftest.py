@@ -1,6 +1,7 @@
 """Runs of the table's rows, each made once for all tests and test processes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from filelock import FileLock
@@ -32,7 +33,9 @@ def trained(bench_in, bench_cache, hub_model):
         case = CASES[name]
         if isinstance(case.work.model, str):
             hub_model(case.work.model)
-        expected = expect(case.work)
+        # Megatron's own loss lacks the rounding error that torch's and Paddle's kernels share.
+        exact = framework == "megatron" and case.work.data == "text"
+        expected = expect(replace(case.work, exact_loss=exact))
         folder = bench_cache.parent / "table" / f"{name}-{framework}"
         folder.mkdir(parents=True, exist_ok=True)
         stored = folder / "printed.json"

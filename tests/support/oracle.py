@@ -33,6 +33,8 @@ class Work:
     seq_len: int = 16
     global_batch: int = 8
     skip: tuple[tuple[int, int], ...] = ()
+    exact_loss: bool = False
+    """Take the softmax in float64. On a CPU, torch's is 1e-5 off over 50,000 classes."""
 
     @property
     def skipped(self):

@@ -35,7 +35,7 @@ def train(work, model_name, data, held_out):
             trained += 1
             batch = samples[(step - 1) * work.global_batch : step * work.global_batch]
             assert len(batch) == work.global_batch
-            loss = mean_loss(model, batch)
+            loss = mean_loss(model, batch, work.exact_loss)
             loss.backward()
             grad_norm, lr = norm(p.grad for p in parameters), rate(spec, trained, work.steps)
             if spec["clip"]:
@@ -92,13 +92,14 @@ def read_samples(path, seq_len, model_name):
     return [(tokens[start : start + seq_len + 1],) * 2 for start in starts]
 
 
-def mean_loss(model, batch):
+def mean_loss(model, batch, exact=False):
     def padded(rows, value):
         return pad_sequence([torch.tensor(row) for row in rows], True, value)
 
     inputs = padded([ids[:-1] for ids, _ in batch], -1)
     logits = model(input_ids=inputs.clamp(min=0), attention_mask=inputs >= 0).logits
     labels = padded([labels[1:] for _, labels in batch], -100)
+    logits = logits.double() if exact else logits
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
