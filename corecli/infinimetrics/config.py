@@ -38,9 +38,16 @@ def is_config(document: dict[str, Any]) -> bool:
 def workload_keys(document: dict[str, Any]) -> dict[str, Any]:
     """Dotted keys."""
     try:
-        return _translate(document["config"], document.get("run_id"))
+        return _translate(_unquoted(document["config"]), document.get("run_id"))
     except (AttributeError, TypeError, KeyError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"this InfiniMetrics config is damaged: {error!r}.") from None
+
+
+def _unquoted(value: Any) -> Any:
+    """Counts written as text become numbers, as they are multiplied and compared here."""
+    if isinstance(value, dict):
+        return {key: _unquoted(each) for key, each in value.items()}
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def _translate(config: dict[str, Any], run_id: object) -> dict[str, Any]:
@@ -86,7 +93,7 @@ def _placement(config: dict[str, Any], framework: str) -> dict[str, Any]:
     # InfiniMetrics starts a rank on every listed device, whatever dp says.
     if ids := device.get("device_ids"):
         keys["dp"] = max(keys.get("dp", 1), len(ids) // (keys.get("tp", 1) * keys.get("pp", 1)))
-        if ids != list(range(len(ids))):
+        if list(map(int, ids)) != list(range(len(ids))):
             warn("device_ids gives only the count; choose devices with their visibility variable.")
     if platform := device.get("gpu_platform"):
         keys["device"] = _DEVICES.get(platform, platform)

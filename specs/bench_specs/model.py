@@ -2,9 +2,17 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from bench_specs.base import Spec
+
+
+def _count(value: object) -> int | None:
+    """As the field will read it, so `8.0` too. What it refuses, it names itself."""
+    try:
+        return TypeAdapter(PositiveInt).validate_python(value)
+    except ValueError:
+        return None
 
 
 class RopeScaling(Spec):
@@ -123,8 +131,8 @@ class ModelSpec(Spec):
         derived: dict[str, Any] = dict.fromkeys(("tied", "qkv_bias", "output_bias"), gpt2)
         derived |= {"mlp_bias": gpt2, "activation": "gelu_tanh" if gpt2 else "silu"}
         derived["rope_theta"] = None if gpt2 else 10_000.0
-        hidden, heads = given.get("hidden"), given.get("heads")
-        if isinstance(hidden, int) and isinstance(heads, int) and heads > 0:
+        hidden, heads = _count(given.get("hidden")), _count(given.get("heads"))
+        if hidden and heads:
             if given.get("head_dim") is None and hidden % heads:
                 raise ValueError(f"hidden {hidden} is not a multiple of heads {heads}")
             derived |= {"kv_heads": heads, "head_dim": hidden // heads, "ffn": 4 * hidden}

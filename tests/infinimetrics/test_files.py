@@ -41,6 +41,15 @@ def test_a_config_is_a_workload_file(toy):
     assert "did you mean mbs" in toy("run", "in.json", code=2).stderr
 
 
+@pytest.mark.parametrize("spelling", [float, str])
+def test_counts_may_be_spelt_otherwise(toy, spelling):
+    (toy.folder / "in.json").write_text(
+        json.dumps(json.loads(json.dumps(CONFIG), parse_int=spelling))
+    )
+    keys = toy.run("in.json", "--dry-run")["workload"]
+    assert (keys["dp"], keys["steps"], keys["model"]["head_dim"]) == (2, 4, 16)
+
+
 @pytest.mark.slow
 def test_the_public_config_resolves(bench, samples):
     file = samples / "configs/infinimetrics_train_input_derived.json"
