@@ -13,10 +13,9 @@ from bench_specs import InputError
 
 _LONGEST_LINE = 2**20
 _LARGEST_DOCUMENT = 2**28
+_COLOUR = re.compile(r"\[\d{1,2}(?:;\d{1,3}){0,4}m")
 # Colours and cursor moves; also as text, with the escape spelt out or lost in a paste.
-_ESCAPE = re.compile(
-    r"\x1b\[[0-9;?]{0,20}[A-Za-z]|(?:\^\[|\\x1b|\\033)?\[\d{1,2}(?:;\d{1,3}){0,4}m"
-)
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|(?:\^\[|\\x1b|\\033)?" + _COLOUR.pattern)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -41,7 +40,8 @@ def open_text(raw: IO[bytes]) -> io.TextIOWrapper:
 
 
 def clean(line: str) -> str:
-    line = _ESCAPE.sub("", line) if "[" in line else line
+    if "\x1b" in line or _COLOUR.search(line):  # Far quicker than the substitution.
+        line = _ESCAPE.sub("", line)
     return line if line.isascii() else line.replace("\xa0", " ")
 
 
