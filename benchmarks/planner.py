@@ -14,7 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench_specs import LayoutCosts
-from benchmarks.common import FRAMEWORKS, bench, chosen_parts, machine, print_table, settings
+from benchmarks.common import (
+    FRAMEWORKS,
+    Document,
+    bench,
+    chosen_parts,
+    machine,
+    print_table,
+    settings,
+)
 from corecli.planning.costs import part_cost
 from corecli.planning.problem import Problem
 from corecli.planning.report import plan
@@ -28,19 +36,26 @@ RUNS = (("3,3", 4), ("5,1", 8), ("6,0", 6), ("2,4", 3))
 """Layouts and micro-batch counts. None is a run of the profile, whose model has 4 layers."""
 
 
+def against_even(folder: Path, framework: str, *length: object) -> tuple[Document, Document]:
+    """The planned run, and its comparison with the even split."""
+    flags = ("-f", framework, *WORK, "--global-batch", 16, "--warmup-steps", 1, *length)
+    runs = bench(folder, "run", *flags, "--sweep", 'layout=["3,3","auto"]')
+    even, planned = sorted(runs, key=lambda run: "prediction" in run)
+    return planned, bench(folder, "compare", even["path"], planned["path"])[0]["candidates"][0]
+
+
 def auto(folder: Path) -> None:
     def row(framework: str) -> list[object]:
-        flags = ("-f", framework, *WORK, "--global-batch", 16, "--steps", 4, "--warmup-steps", 1)
-        runs = bench(folder, "run", *flags, "--repeat", 14, "--sweep", 'layout=["3,3","auto"]')
-        even, planned = sorted(runs, key=lambda run: "prediction" in run)
-        found = bench(folder, "compare", even["path"], planned["path"])[0]["candidates"][0]
+        # Many short runs give the speed, but are too short for the same-work check.
+        planned, found = against_even(folder, framework, "--steps", 4, "--repeat", 14)
+        _, checked = against_even(folder, framework, "--steps", 8)
         low, high = found["speed_ratio_interval"]
         return [
             framework,
             ",".join(map(str, planned["prediction"]["layers_per_stage"])),
             f"{planned['prediction']['speedup']:.2f}",
             f"{found['speed_ratio']:.2f} ({low:.2f} to {high:.2f})",
-            f"{found['speed']}, {found['same_work']}",
+            f"{found['speed']}, {checked['same_work']}",
         ]
 
     headers = ("Framework", "Plan", ">Predicted by FLOPs", ">Measured (95%)", "Verdict")

@@ -23,6 +23,13 @@ class Replicated:
         self.parameters: list[Tensor] = model.parameters()
         self._job, self._grid = job, grid
         self.model, self.optimizer = self._wrap(model, optimizer)
+        if job.options.overlap and job.workload.pp > 1 and job.workload.precision == "fp32":
+            self.optimizer.clear_grad = self._zero_in_place
+
+    def _zero_in_place(self) -> None:
+        """After `clear_grad`, a backward pass would move the gradients out of fleet's buffers."""
+        for parameter in self.parameters:
+            parameter._zero_grads()
 
     def _wrap(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         if not self._grid.groups or self._reduces_by_hand:
