@@ -2,7 +2,7 @@
 
     python -m benchmarks.scale [startup] [steps] [results] [logs] [report]
 
-`report` needs Chromium. About 4 minutes.
+`report` needs Chromium. About 8 minutes.
 """
 
 import argparse
@@ -39,6 +39,7 @@ LINE = (
 )
 SPIKES = range(12_345, 1_000_000, 50_021)
 TOY = ("-f", "bigram", "--seq-len", 4, "--global-batch", 1, "--set", "model.vocab=16")
+TOY += ("--set", "optimizer.lr=1e-6")  # At the default rate it diverges in a long run.
 
 
 def measure(folder: Path, *command: object) -> tuple[float, float]:
