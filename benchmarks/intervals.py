@@ -75,8 +75,11 @@ def spread(values: Any) -> float:
     return float(np.median(values.std(axis=-1, ddof=1) / values.mean(axis=-1)))
 
 
-def coverage(repeats: int, steps: int, correlation: float, trials: int) -> float:
-    """Steps vary by 2% as an AR(1) series, and repeats by 0.7%. The true ratio is 1."""
+def coverage(repeats: int, steps: int, correlation: float, trials: int, ratio: float = 1) -> float:
+    """How often the interval holds 1, when the true ratio is `ratio`.
+
+    Steps vary by 2% as an AR(1) series, and repeats by 0.7%.
+    """
     random = np.random.default_rng(0)
     shocks = random.normal(size=(trials, 2, repeats, steps))
     shocks[..., 1:] *= (1 - correlation**2) ** 0.5
@@ -95,7 +98,7 @@ def coverage(repeats: int, steps: int, correlation: float, trials: int) -> float
             )
             for run in pair
         ]
-        low, high = interval(pair[0].sum() / pair[1].sum(), *filter(None, parts))
+        low, high = interval(ratio * pair[0].sum() / pair[1].sum(), *filter(None, parts))
         covered += low <= 1 <= high
     return covered / trials
 
@@ -107,6 +110,8 @@ def simulate(trials: int) -> None:
     for repeats, steps in ((1, 8), (1, 17), (1, 50), (1, 200), (2, 17), (3, 17), (5, 17)):
         cells = (f"{coverage(repeats, steps, value, trials):.1%} |" for value in correlations)
         print(f"| {repeats} | {steps} |", *cells, flush=True)
+    found = 1 - coverage(5, 17, 0.6, trials, ratio=1 / 1.03)
+    print(f"\nAt 5 repeats and correlation 0.6, a 3% slowdown is found in {found:.1%} of tries.")
 
 
 def main() -> None:

@@ -34,14 +34,13 @@ def trial(folder: Path, seed: int, framework: str) -> tuple[str, bool, bool]:
     """The result's status, whether it had steps, and whether a process was left."""
     draw, quiet = random.Random(seed), subprocess.DEVNULL
     command = [BENCH, *WORK.split(), framework]
-    process = subprocess.Popen(
-        command, env=environment(folder), stdout=quiet, stderr=subprocess.PIPE
-    )
+    variables = environment(folder.parent) | {"BENCH_RESULTS": str(folder / "results")}
+    process = subprocess.Popen(command, env=variables, stdout=quiet, stderr=subprocess.PIPE)
     assert process.stderr is not None
     # Half are killed while they start, and half while they train and save.
     while seed % 2 and b"step 1/" not in process.stderr.readline():
         pass
-    time.sleep(draw.uniform(0, 0.7 if seed % 2 else 4))
+    time.sleep(draw.uniform(0, 0.7 if seed % 2 else 6))
     own = psutil.Process(process.pid)
     with contextlib.suppress(psutil.NoSuchProcess):
         draw.choice([own, own, *own.children(recursive=True)]).send_signal(draw.choice(SIGNALS))
@@ -66,6 +65,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--framework", default="fsdp")
     options = parser.parse_args()
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
         bench(Path(name), "run", "-f", options.framework, "--dry-run")  # Fills the probe's cache.
         seeds = range(options.runs)
