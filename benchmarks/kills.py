@@ -68,8 +68,11 @@ def main() -> None:
     # A shell's background job ignores SIGINT, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
-        bench(Path(name), "run", "-f", options.framework, "--dry-run")  # Fills the probe's cache.
         seeds = range(options.runs)
+        # Made first: a change to a folder on the import path empties the probe's cache.
+        for seed in seeds:
+            Path(name, str(seed)).mkdir()
+        bench(Path(name), "run", "-f", options.framework, "--dry-run")  # Fills the probe's cache.
         found = list(pool.map(lambda n: trial(Path(name, str(n)), n, options.framework), seeds))
     statuses = Counter(status for status, _, _ in found)
     rows = (
