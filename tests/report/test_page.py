@@ -78,6 +78,20 @@ def test_plotted_values_are_the_results(page):
     assert page.locator("#details .differs", has_text="dp").first.is_visible()
 
 
+def test_a_constant_rate_fills_its_chart_and_the_speed_names_its_repeat(bench, visit):
+    steps = [
+        Step(step=n, repeat=repeat, loss=3.0, lr=3e-4, tokens_per_second_per_device=100 * repeat)
+        for repeat in (1, 2)
+        for n in (1, 2, 3)
+    ]
+    write_run(bench.results, steps)
+    page = report(bench, visit)
+    low, high = plotted(page, "lr", "layout.yaxis.range")
+    assert low == 0 and 3e-4 < high < 4e-4
+    assert plotted(page, "throughput")[0]["y"] == [100] * 3
+    assert page.get_by_text("The first repeat").is_visible()
+
+
 def test_a_long_run_keeps_every_spike_and_its_skips_are_shaded(bench, visit):
     spikes = {7_001: 9.0, 23_456: 7.0, 29_999: 8.0}
     steps = [Step(step=n, loss=spikes.get(n, 3.0), warmup=n < 3 or None) for n in range(1, 30_001)]

@@ -8,6 +8,8 @@ const CURVES = [
   ["throughput", "Tokens/s per device", "tokens_per_second_per_device"],
   ["eval_loss", "Evaluation loss", "eval_loss"],
 ];
+// Left alone, plotly draws a constant between -1 and 1, where a rate looks like 0.
+const FROM_ZERO = ["lr", "throughput"];
 const SHADES = { warmup: "#dfe3e9", skipped: "#fbe0b3" };
 const SMALLEST_GAP = 1e-9;
 
@@ -57,9 +59,10 @@ function drawCurves(runs, { smoothing, logScale }) {
       const raw = line(run, { x, y }, { opacity: 0.2, hoverinfo: "skip", meta: { raw: run.id } });
       return [raw, line(run, { x, y: smoothed(y, smoothing) })];
     });
-    const y = { type: logScale ? "log" : "linear", rangemode: name === "throughput" ? "tozero" : "normal" };
+    const y = { type: logScale ? "log" : "linear", rangemode: FROM_ZERO.includes(name) ? "tozero" : "normal" };
     if (name === "lr") y.exponentformat = "e";
-    if (traces.length) chart(holder, name, title, traces, { x: { title: "step" }, y, shapes: shading(runs) });
+    const note = name === "throughput" && runs.some((run) => run.repeated) ? "The first repeat; the table counts them all." : null;
+    if (traces.length) chart(holder, name, title, traces, { x: { title: "step" }, y, note, shapes: shading(runs) });
   }
   drawDifferences(holder, runs.filter((run) => run.difference));
 }
