@@ -22,7 +22,8 @@ StepsFlag = Annotated[
     str | None,
     typer.Option(
         "--steps",
-        help="The steps to show: 3-5,9 or [[3,5],[9,9]]. Default: the skipped ones, else step 1.",
+        help="The steps to show: 3-5,9 or [[3,5],[9,9]]. Default: the skipped ones; "
+        "for a workload that skips none, step 1.",
     ),
 ]
 RunFlag = Annotated[

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+pytestmark = pytest.mark.ranks
 TRAINER = """
 import os, sys, time
 print("pid", os.getpid())

@@ -81,6 +81,7 @@ def test_refusals(bench, flags, message):
     assert message in bench("run", *flags.replace("OLD", old).split(), code=2).stderr
 
 
+@pytest.mark.ranks
 def test_infinitrain_is_given_our_tokens_and_its_failure_is_reported(bench):
     program = bench.folder / "gpt2"
     program.write_text(f'#!/bin/sh\ncp "${{2#*=}}" {bench.folder}\necho Check failed: x; exit 3\n')
