@@ -87,7 +87,8 @@ def test_a_constant_rate_fills_its_chart_and_the_speed_names_its_repeat(bench, v
     write_run(bench.results, steps)
     page = report(bench, visit)
     low, high = plotted(page, "lr", "layout.yaxis.range")
-    assert low == 0 and 3e-4 < high < 4e-4
+    assert low == 0
+    assert 3e-4 < high < 4e-4
     assert plotted(page, "throughput")[0]["y"] == [100] * 3
     assert page.get_by_text("The first repeat").is_visible()
 
