@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -23,12 +22,6 @@ def inherited_environment() -> dict[str, str]:
 
 def exports(variables: Mapping[str, str]) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-
-
-def free_port() -> int:
-    with socket.socket() as holder:
-        holder.bind(("", 0))
-        return int(holder.getsockname()[1])
 
 
 class Processes(Ranks):

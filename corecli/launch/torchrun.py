@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field
 
 from bench_specs import Job, Launch, Launcher, Options, Ranks, UnsupportedError, Words, Workload
 from corecli.launch.local import on_loopback
-from corecli.launch.processes import LOOPBACK, Processes, exports, free_port
+from corecli.launch.processes import LOOPBACK, Processes, exports
+from corecli.ports import free_port
 
 _USUAL_PORT = 29500
 

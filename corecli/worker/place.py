@@ -1,12 +1,12 @@
 """Which ranks a started command is to be, and where they meet the others."""
 
-import errno
 import os
 import socket
 import time
 
 from bench_specs import BenchError, Rank
 from corecli.files import write_atomically
+from corecli.ports import free_port, is_free
 from corecli.worker.job import JobFile
 
 _VARIABLES = (
@@ -54,21 +54,11 @@ def _meeting_point(file: JobFile, rank: int) -> tuple[str, int]:
     notice = file.records / "meeting"
     if rank == 0:
         host = os.environ.get("MASTER_ADDR") or socket.gethostname()
-        write_atomically(notice, f"{host} {_free_port(file.workload.port or 0)}")
+        if (wanted := file.workload.port) and not is_free(wanted):
+            raise BenchError(f"port {wanted} is in use; set another, or leave it out.")
+        write_atomically(notice, f"{host} {wanted or free_port()}")
     # A network file system remembers that a name is missing, until the folder is listed again.
     while notice not in file.records.iterdir():
         time.sleep(0.05)
     host, port = notice.read_text(encoding="utf-8").split()
     return host, int(port)
-
-
-def _free_port(wanted: int) -> int:
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(wanted))
-        try:
-            holder.bind(("", wanted))
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            raise BenchError(f"port {wanted} is in use; set another, or leave it out.") from None
-        return int(holder.getsockname()[1])
