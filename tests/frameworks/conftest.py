@@ -10,6 +10,8 @@ from tests.frameworks.table import CASES
 from tests.support.oracle import expect
 
 pytest.register_assert_rewrite("tests.frameworks.checks")
+SOFTMAX = {"fsdp": "native", "megatron": "float64", "paddle": "avx2"}
+"""The oracle's softmax that rounds as each framework's does, which a pretrained model shows."""
 
 
 def workload(case, framework, expected):
@@ -33,9 +35,8 @@ def trained(bench_in, bench_cache, hub_model):
         case = CASES[name]
         if isinstance(case.work.model, str):
             hub_model(case.work.model)
-        # Megatron's own loss lacks the rounding error that torch's and Paddle's kernels share.
-        exact = framework == "megatron" and case.work.data == "text"
-        expected = expect(replace(case.work, exact_loss=exact))
+        softmax = SOFTMAX[framework] if case.work.data == "text" else "native"
+        expected = expect(replace(case.work, softmax=softmax))
         folder = bench_cache.parent / "table" / f"{name}-{framework}"
         folder.mkdir(parents=True, exist_ok=True)
         stored = folder / "printed.json"

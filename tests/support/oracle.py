@@ -6,8 +6,11 @@ transformers is imported only when one of them changes.
 
 import hashlib
 import json
+import os
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +36,9 @@ class Work:
     seq_len: int = 16
     global_batch: int = 8
     skip: tuple[tuple[int, int], ...] = ()
-    exact_loss: bool = False
-    """Take the softmax in float64. On a CPU, torch's is 1e-5 off over 50,000 classes."""
+    softmax: str = "native"
+    """`native`, `avx2` or `float64`. On a CPU, torch's is 1e-5 off over 50,000 classes, by an
+    amount that depends on the width of the vectors that sum them."""
 
     @property
     def skipped(self):
@@ -68,20 +72,32 @@ def expect(work):
     curve = folder / "curve.json"
     with FileLock(folder / "lock"):
         if not curve.exists():
-            from tests.support import oracle_loop
-
             if held_out:
+                from tests.support import oracle_loop
+
                 oracle_loop.save_checkpoint(work.model, model)
                 _write_data(work, data[work.data], work.steps * work.global_batch, seed=1)
                 # A batch and a half, so that a mean of the batches' means would be wrong.
                 _write_data(work, held_out, work.global_batch * 3 // 2, seed=2)
             partial = curve.with_suffix(".partial")
-            partial.write_text(
-                json.dumps(oracle_loop.train(work, model, data[work.data], held_out))
-            )
+            train = _train_with_avx2 if work.softmax == "avx2" else _train
+            partial.write_text(json.dumps(train(work, model, data[work.data], held_out)))
             partial.rename(curve)
     found = json.loads(curve.read_text())
     return Expected(model, str(data[work.data]), held_out and str(held_out), **found)
+
+
+def _train(*arguments):
+    from tests.support import oracle_loop
+
+    return oracle_loop.train(*arguments)
+
+
+def _train_with_avx2(*arguments):
+    """In a process of its own, as torch chooses its kernels once."""
+    variable = ("ATEN_CPU_CAPABILITY", "avx2")
+    with ProcessPoolExecutor(1, get_context("spawn"), os.putenv, variable) as pool:
+        return pool.submit(_train, *arguments).result()
 
 
 def _write_data(work, path, samples, seed):

@@ -35,7 +35,7 @@ def train(work, model_name, data, held_out):
             trained += 1
             batch = samples[(step - 1) * work.global_batch : step * work.global_batch]
             assert len(batch) == work.global_batch
-            loss = mean_loss(model, batch, work.exact_loss)
+            loss = mean_loss(model, batch, work.softmax == "float64")
             loss.backward()
             grad_norm, lr = norm(p.grad for p in parameters), rate(spec, trained, work.steps)
             if spec["clip"]:
