@@ -149,7 +149,6 @@ def _data(
         "devices": summary.devices,
         "status": result.status,
         "ranked": bool(row.standing.place),
-        "repeated": bool((curve["repeat"] > 1).any()),
         "hardware": hardware(result),
         "speed": summary.tokens_per_second_per_device,
         "memory": summary.peak_memory_bytes,

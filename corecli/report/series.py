@@ -61,6 +61,7 @@ def curves(curve: Curve, points: int) -> dict[str, Any]:
             name: _bands(firsts, steps, curve.flag(name)[own]) for name in ("warmup", "skipped")
         },
         "not_finite_from": int(broken[0]) if len(broken) else None,
+        "repeated": not own.all(),
     }
 
 
