@@ -36,7 +36,7 @@ from benchmarks.common import bench, chosen_parts, machine, print_table, registe
 from benchmarks.speed.workloads import WORKLOADS
 from corecli.analysis.compare import Comparison, compare
 from corecli.analysis.gate import Gate
-from corecli.analysis.speed_ratio import SpeedRatio, bound_ratio
+from corecli.analysis.speed_ratio import SpeedRatio, allow_for_other_work, bound_ratio
 from corecli.display.verdict import format_ratio
 from corecli.metrics.environment import usable_cores
 from corecli.results.store import Store, StoredRun
@@ -93,6 +93,7 @@ def measure(one: Try, options: argparse.Namespace) -> None:
     shutil.rmtree(one.results(folder), ignore_errors=True)  # Left by a study that was cut short.
     common = [f"--results={one.results(folder)}"]
     common += [f"--steps={options.steps}"] if options.steps else []
+    common += [f"--seq-len={options.seq_len}"] if options.seq_len else []
     turns = "--paired" if one.by == "step" else "--no-paired"
     began = time.monotonic()
     if slowdown := GATES.get(one.part):
@@ -156,15 +157,18 @@ def own_speeds(runs: Sequence[StoredRun]) -> tuple[float, float]:
 def answer_if_slowed(runs: Sequence[StoredRun], slowdown: Slowdown) -> str:
     """What the gate would have said of an equal try, had the candidate's steps been slowed so.
 
-    It has only the repeats that the try made, and makes no allowance for waits for a core.
+    It has only the repeats that the try made, and each look has the whole try's waits for a core.
     """
+    baseline, candidate = (run.result for run in runs)
     ours, theirs = (Timings.of(run.curve()) for run in runs)
     theirs = replace(theirs, seconds=theirs.seconds * slowdown.factors(theirs.step))
-    for repeats in range(1, runs[0].result.workload["repeat"] + 1):
+    for repeats in range(1, baseline.workload["repeat"] + 1):
         first, second = (each.only(each.repeat <= repeats) for each in (ours, theirs))
         if len(first) and len(second):
             found = SpeedRatio(per_device=second.speed / first.speed)
-            bound_ratio(found, first, second, runs[0].result.pairing)
+            bound_ratio(found, first, second, baseline.pairing)
+            if baseline.pairing.by == "repeat":
+                allow_for_other_work(found, baseline, candidate)
             if found.bounds and not found.bounds[0] < 1 - LIMIT <= found.bounds[1]:
                 return "pass" if found.bounds[0] >= 1 - LIMIT else "fail"
     return "undecided"
@@ -291,7 +295,8 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="tries at once, as part of the load")
     parser.add_argument("--max-time", default="2m", help="of each gate")
     parser.add_argument("--repeat", type=int, default=5, help="of compare3 and compare1")
-    parser.add_argument("--steps", type=int, help="of every run, for a quick trial")
+    parser.add_argument("--steps", type=int, help="of every run")
+    parser.add_argument("--seq-len", type=int, help="of every run; shorter steps make finer turns")
     options = chosen_parts(parser, (*GATES, *COMPARES, OWN_SPEED))
     if options.jobs > 1 and not options.load:
         parser.error("tries side by side disturb each other, so --jobs needs --load")

@@ -92,7 +92,7 @@ def speed_ratio(baseline: StoredRun, candidate: StoredRun) -> SpeedRatio:
         return found
     bound_ratio(found, ours, theirs, pairing)
     if not (pairing and pairing.by == "step"):
-        _allow_for_other_work(found, first, second)
+        allow_for_other_work(found, first, second)
     return found
 
 
@@ -152,7 +152,7 @@ def _common_repeats(ours: Timings, theirs: Timings) -> tuple[Timings, Timings]:
     return ours.only(np.isin(ours.repeat, common)), theirs.only(np.isin(theirs.repeat, common))
 
 
-def _allow_for_other_work(found: SpeedRatio, baseline: Result, candidate: Result) -> None:
+def allow_for_other_work(found: SpeedRatio, baseline: Result, candidate: Result) -> None:
     """Stretch the interval over the ratio that the runs would have had on idle cores.
 
     A load that lasts through one run, and is gone for the other, does not show in their spread.
