@@ -70,7 +70,9 @@ def _values(key: str, given: Any) -> list[Any]:
     if isinstance(given, str) and given.lstrip().startswith("["):
         given = parse_value(given, key)
         if not isinstance(given, list):
-            raise InputError(f'sweep {key}: {given} is no JSON array, such as ["7,5", "6,6"].')
+            raise InputError(
+                f'sweep {key} begins with [ but is no JSON array, such as ["7,5", "6,6"].'
+            )
     elif isinstance(given, str):
         given = [parse_setting(key, text.strip()) for text in given.split(",") if text.strip()]
     values = given if isinstance(given, list) else [given]

@@ -26,6 +26,7 @@ from corecli.worker.leftovers import in_progress, remove_leftovers
 from corecli.worker.process import die_with_parent, exit_now, kills_for_memory
 from corecli.worker.rank import run_rank
 from corecli.worker.records import RecordWriter, stack_file
+from corecli.workload.env import learn_secrets, mask_files
 from corecli.workload.job import make_job
 
 _POLL_SECONDS = 0.5
@@ -80,6 +81,8 @@ class Supervisor:
     def _tidy_for_bench(self) -> None:
         """`bench` was killed. On a cluster this is left to its next run."""
         remove_leftovers(self._file.folder)
+        learn_secrets(self._file.workload.env)
+        mask_files([log for log in map(self._file.log, self._ranks) if log.exists()])
         for folder in filter(None, (self._file.rendezvous, self._file.doorbells)):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -4,6 +4,7 @@ A secret is swapped for a placeholder as soon as it is read, and kept only in th
 memory. Whatever is stored or printed from then on holds the placeholder.
 """
 
+import json
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -83,11 +84,18 @@ def _reveal(name: str, value: str) -> str:
         return value
     secret = _secrets.get(name, {}).get(value)
     if secret is None and value == _PLAIN_PLACEHOLDER:
-        secret = os.environ.get(name)
+        secret = _secrets.setdefault(name, {})[value] = os.environ.get(name)
     if secret is None:
         remedy = f"export {name}, or give it" if value == _PLAIN_PLACEHOLDER else "give it"
         raise InputError(f"env.{name} is a secret, and was not stored; {remedy} again.")
     return secret
+
+
+def learn_secrets(env: Mapping[str, str]) -> None:
+    """In a process that `bench` started, whose own environment holds the true values."""
+    for name, value in env.items():
+        if _PLACEHOLDER.fullmatch(value):
+            _secrets.setdefault(name, {})[value] = os.environ.get(name)
 
 
 def masked(text: str) -> str:
@@ -108,9 +116,18 @@ def mask_files(paths: Collection[Path]) -> None:
 
 def _maskable() -> dict[str, str]:
     """Each secret's placeholder. A short value is left out, as it could be any word or number."""
-    return {
-        secret: placeholder
+    forms = {
+        form: placeholder
         for known in _secrets.values()
         for placeholder, secret in known.items()
-        if secret and len(secret) >= _SHORTEST_MASKED
+        for form in _printed_forms(secret or "")
+        if len(form) >= _SHORTEST_MASKED
     }
+    # The longest comes first, so that none is cut up by a secret that it contains.
+    return {form: forms[form] for form in sorted(forms, key=len, reverse=True)}
+
+
+def _printed_forms(secret: str) -> set[str]:
+    """As it is, and as Python quotes it: as text, as bytes and in JSON."""
+    text = secret.strip()
+    return {text, repr(text)[1:-1], repr(os.fsencode(text))[2:-1], json.dumps(text)[1:-1]}

@@ -1,6 +1,7 @@
 """A request: the workload keys that the user gave, as a nested dict, not yet checked."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -134,7 +135,9 @@ def parse_assignment(flag: str, text: str) -> tuple[str, Any]:
 def split_assignment(flag: str, text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
-        raise InputError(f"{flag} takes key=value, not {text!r}.")
+        # What follows a variable's name may be a secret.
+        shown = re.sub(r"(?s)^(\s*env\.\w*\W).+", r"\1...", text)
+        raise InputError(f"{flag} takes key=value, not {shown!r}.")
     return key.strip(), value.strip()
 
 

@@ -15,6 +15,8 @@ class PacedTrainer(FaultyTrainer):
     def describe(self):
         token = hashlib.sha256(os.environ.get("HF_TOKEN", "").encode()).hexdigest()
         settings = {"note": os.environ.get("NOTE"), "token_hash": token}
+        if os.environ.get("PRINT"):
+            print(f"the token is {os.environ['HF_TOKEN']}", flush=True)
         if os.environ.get("SPIN"):
             threading.Thread(target=_spin, daemon=True).start()
         return super().describe().model_copy(update={"settings": settings})

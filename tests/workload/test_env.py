@@ -100,13 +100,15 @@ def test_variables_reach_the_ranks_and_secrets_are_stored_nowhere(toy):
 
 @pytest.mark.slow
 def test_a_kill_leaves_no_secret_and_the_workload_takes_it_from_the_environment(toy):
-    process = toy.start("run", *SMALL, f"--set=env.HF_TOKEN={SECRETS[0]}", "--steps", 100_000)
+    variables = (f"--set=env.HF_TOKEN={SECRETS[0]}", "--set=env.PRINT=1")
+    process = toy.start("run", *SMALL, *variables, "--steps", 100_000)
     assert any("step 2/" in line for line in process.stderr)
     (job,) = toy.results.glob("*/.records-*/job.json")
     assert SECRETS[0] not in job.read_text()
     process.kill()
     process.communicate()
     wait_until(lambda: not workers(toy), 20)
+    assert "the token is <hidden>" in next(toy.results.glob("*/rank0.log")).read_text()
     assert not leaks(toy.results)
 
     again = (next(toy.results.glob("*/workload.json")), "--steps", 5)
@@ -121,6 +123,29 @@ def test_a_secret_that_a_trainer_prints_is_masked(toy):
     result = toy.run(*SMALL, f"--set=env.HF_TOKEN={SECRETS[0]}", "--set=env.QUOTE=1", code=1)
     assert "the server refused <hidden>" in result["error"]
     assert not leaks(toy.results)
+
+
+@pytest.mark.parametrize(
+    ("secret", "printed"),
+    [
+        ("back\\slash1", r"back\\slash1"),
+        ("pasted-token\n", "pasted-token"),
+        ('say"cheese', r"say\"cheese"),
+        ("mot-de-passé", r"mot-de-pass\u00e9"),
+        ("mot-de-passé", r"mot-de-pass\xc3\xa9"),
+        ("another-secret-and-more", "another-secret-and-more"),
+    ],
+)
+def test_a_secret_is_masked_however_it_is_quoted(secret, printed):
+    env.checked_env({"API_KEY": "another-secret", "DB_PASSWORD": secret})
+    assert env.masked(f"bad header '{printed}'") == "bad header '<hidden>'"
+
+
+@pytest.mark.parametrize("flag", ["--set=env.HF_TOKEN:", "--sweep=env.HF_TOKEN=["])
+def test_a_mistyped_secret_is_not_echoed(toy, flag):
+    said = toy("run", *SMALL, flag + SECRETS[0], code=2).stderr
+    assert "env.HF_TOKEN" in said
+    assert SECRETS[0] not in said
 
 
 @pytest.mark.slow
