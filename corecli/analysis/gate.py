@@ -1,5 +1,6 @@
 """The regression gate. It passes only on evidence: what cannot be shown is `undecided`."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ from bench_specs import InputError, Result
 from corecli.analysis.compare import BROKEN, Comparison
 from corecli.analysis.differences import hardware
 from corecli.analysis.speed_ratio import BEYOND_MORE_REPEATS, NO_INTERVAL, TOO_FEW_REPEATS
+from corecli.plugins.python_path import unused_folder_warning
 from corecli.results.missing_steps import DAMAGED_STEPS
+
+SIDES = ("baseline", "candidate")
 
 Findings = Iterator[tuple[Literal["fail", "undecided"], str]]
 
@@ -28,8 +32,11 @@ class Gate:
         findings = [*_statuses(baseline, candidate), *self._work(found)]
         if not any(outcome == "fail" for outcome, _ in findings):
             findings += self._hardware(found, baseline, candidate)
-            findings += self._speed(found, candidate)
-            findings += self._memory(found, baseline, candidate)
+            if unmeasured := list(_unmeasured_checkouts(baseline, candidate)):
+                findings += unmeasured
+            else:
+                findings += self._speed(found, candidate)
+                findings += self._memory(found, baseline, candidate)
         findings.sort(key=lambda finding: finding[0] != "fail")
         found.gate = findings[0][0] if findings else "pass"
         found.gate_reasons = list(dict.fromkeys(reason for _, reason in findings)) or None
@@ -40,6 +47,7 @@ class Gate:
             *_statuses(baseline, candidate),
             *self._work(found),
             *self._hardware(found, baseline, candidate),
+            *_unmeasured_checkouts(baseline, candidate),
             *self._memory(found, baseline, candidate),
             *(text for text in found.warnings if text in BEYOND_MORE_REPEATS),
         ]
@@ -136,12 +144,29 @@ def _percent(fraction: float) -> str:
     return f"{fraction * 100:g}%"
 
 
-def _statuses(*results: Result) -> Findings:
-    for result in results:
+def _unmeasured_checkouts(baseline: Result, candidate: Result) -> Findings:
+    """A side that imported nothing from the folders which set it apart ran some other code."""
+    for side, result, other in zip(
+        SIDES, (baseline, candidate), (candidate, baseline), strict=True
+    ):
+        own = [folder for folder in _python_path(result) if folder not in _python_path(other)]
+        if own and all(unused_folder_warning(folder) in result.warnings for folder in own):
+            cause = f"The {side} imported nothing from {' or '.join(own)}"
+            yield "undecided", f"{cause}; set its env.PYTHONPATH to the package's parent folder."
+
+
+def _python_path(result: Result) -> list[str]:
+    folders = result.workload.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
+    return list(filter(None, folders))
+
+
+def _statuses(baseline: Result, candidate: Result) -> Findings:
+    for side, result in zip(SIDES, (baseline, candidate), strict=True):
+        name = f"The {side} {result.run_id}"
         if result.status in BROKEN:
-            yield "fail", f"{result.run_id} {result.status}."
+            yield "fail", f"{name} {result.status}."
         elif result.status != "ok":
-            yield "undecided", f"{result.run_id} is {result.status}; the gate needs a whole run."
+            yield "undecided", f"{name} is {result.status}; the gate needs a whole run."
         for text in result.warnings:
             if text.startswith(DAMAGED_STEPS):
                 yield "undecided", f"{text} The gate needs a whole run."

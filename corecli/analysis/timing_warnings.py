@@ -21,6 +21,8 @@ COLD_STEP = 0.25
 OUTLIER_SIGMAS = 5
 STRAGGLING = 0.20
 
+NOISY = "The timing is noisy"
+
 
 def timing_warnings(result: Result, steps: Steps) -> list[str]:
     """Call it after `summarize`."""
@@ -115,7 +117,7 @@ def _noise(result: Result, repeats: Sequence[Floats]) -> str | None:
     else:
         return None
     return (
-        f"The timing is noisy: {cause}, which leaves the speed uncertain by {width:.0%}; "
+        f"{NOISY}: {cause}, which leaves the speed uncertain by {width:.0%}; "
         f"stop other work on the machine or raise {flag}."
     )
 

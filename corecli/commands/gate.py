@@ -60,8 +60,9 @@ def gate(
     began = time.monotonic()
 
     from corecli.analysis.compare import Comparison
-    from corecli.analysis.gate import make_gate
+    from corecli.analysis.gate import SIDES, make_gate
     from corecli.analysis.same_work import check_tolerance
+    from corecli.analysis.timing_warnings import NOISY
     from corecli.display.dry_run import print_plans
     from corecli.display.verdict import format_ratio
     from corecli.gate.decide import Question, decide
@@ -88,6 +89,10 @@ def gate(
         ratio = f"speed ratio {format_ratio(found)}" if found.speed_ratio else found.same_work
         stderr.print(f"repeat {repeat}, {time.monotonic() - began:.0f} s: {ratio}, {found.gate}")
 
-    decision = decide(plans, question, results, report_look, lambda run: print_problems(run, early))
+    decision = decide(plans, question, results, report_look)
+    for side, run in zip(SIDES, (decision.baseline, decision.candidate), strict=True):
+        # The ratio's interval already holds what the turns left of each side's noise.
+        noise = [text for text in run.result.warnings if text.startswith(NOISY)]
+        print_problems(run, [*early, *noise], side)
     candidates = [(decision.candidate.result, decision.comparison)]
     print_and_exit(decision.baseline.result, candidates, as_json, as_markdown, decision.interrupted)

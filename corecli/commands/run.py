@@ -86,19 +86,20 @@ def warn_early(plans: Sequence["Plan"]) -> Collection[str]:
     return warnings
 
 
-def print_problems(ended: "StoredRun", already_printed: Collection[str]) -> None:
+def print_problems(ended: "StoredRun", left_out: Collection[str], name: str | None = None) -> None:
     from corecli.analysis.first_difference import failed_update_check
     from corecli.display.result import stack_lines
     from corecli.display.verdict import describe_update_check
 
     result = ended.result
+    name = name or result.framework.name
     for warning in result.warnings:
-        if warning not in already_printed:
-            warn(f"{result.framework.name}: {warning}")
+        if warning not in left_out:
+            warn(f"{name}: {warning}")
     if result.error:
-        stderr.print(f"{result.framework.name} {result.status}: {result.error}", style="red")
+        stderr.print(f"{name} {result.status}: {result.error}", style="red")
     if check := failed_update_check(result):
-        said = f"{result.framework.name}: the update check {describe_update_check(check)}"
+        said = f"{name}: the update check {describe_update_check(check)}"
         stderr.print(said, style="red")
     for line in stack_lines(result):
         stderr.print(line)

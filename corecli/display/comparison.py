@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bench_specs import Result
-from corecli.analysis.compare import Comparison
+from corecli.analysis.compare import BROKEN, Comparison
 from corecli.analysis.differences import Difference
 from corecli.analysis.tensor_differences import TensorDifference
 from corecli.display.explanation import explanation_lines
@@ -54,7 +54,7 @@ def markdown(baseline: Result, candidates: Candidates) -> str:
     notes = []
     for result, found in candidates:
         growth = f" ({found.memory_ratio - 1:+.1%})" if found.memory_ratio else ""
-        speed = _speed(result) if found.speed_ratio else ""
+        speed = "" if found.same_work == "mismatch" else _speed(result)
         memory = _memory(result) + growth
         rows.append(
             [_name(result), speed, _ratio(found), memory, found.same_work, found.gate or ""]
@@ -93,7 +93,7 @@ def _heading(result: Result) -> str:
 
 def _speed(result: Result) -> str:
     speed = result.summary.tokens_per_second_per_device
-    return f"{speed:,.0f}" if speed else ""
+    return f"{speed:,.0f}" if speed and result.status not in BROKEN else ""
 
 
 def _memory(result: Result) -> str:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corecli.analysis.compare import Comparison, compare
-from corecli.analysis.gate import Gate
-from corecli.gate.sides import SIDES
+from corecli.analysis.gate import SIDES, Gate
 from corecli.gate.time_limit import format_duration, repeats_to_decide
 from corecli.results.store import StoredRun
 from corecli.results.uncertainty import MIN_SEQUENTIAL_REPEATS
@@ -54,18 +53,16 @@ def decide(
     question: Question,
     results: Path,
     on_look: Callable[[int, Comparison], None],
-    on_end: Callable[[StoredRun], None],
 ) -> Decision:
     """`on_look` gets the number of each finished repeat, and the comparison so far."""
     with (
         Interrupts() as interrupts,
-        Rounds(plans, results, interrupts, on_end, SIDES, sequential=True) as rounds,
+        Rounds(plans, results, interrupts, lambda _: None, SIDES, sequential=True) as rounds,
     ):
         durations = _add_repeats(rounds, question, interrupts, on_look)
         for recording in rounds.recordings:
             if recording.running and not interrupts.received:
                 recording.finish("ok")
-                on_end(recording.stored)
     baseline, candidate = (recording.stored for recording in rounds.recordings)
     found = question.judge(baseline, candidate)
     if interrupts.received == _OUT_OF_TIME and found.gate == "undecided":

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bench_specs import BenchError, InputError
+from corecli.analysis.gate import SIDES
 from corecli.plugins.manager import first_party_frameworks, get_plugins
 from corecli.run import pairing
 from corecli.run.checks import check_host_memory
@@ -13,7 +14,6 @@ from corecli.run.plan import CannotLoadError, Plan, make_plan
 from corecli.workload.request import Request, merged, merged_over_overrides
 from corecli.workload.resolve import resolve
 
-SIDES = ("baseline", "candidate")
 DEFAULT_STEPS = 50
 """More than a run's, as every repeat first pays seconds for importing the framework."""
 

@@ -33,9 +33,12 @@ def imported_files(python_path: str) -> dict[str, list[str]]:
 
 def unused_folder_warnings(python_path: str) -> list[str]:
     """With the wrong folder of a checkout, Python runs the installed code and says nothing."""
-    return [
+    found = imported_files(python_path)
+    return [unused_folder_warning(folder) for folder, files in found.items() if not files]
+
+
+def unused_folder_warning(folder: str) -> str:
+    return (
         f"{UNUSED_FOLDER} {folder}, so its code was not measured; name the folder that holds the "
         "package itself."
-        for folder, files in imported_files(python_path).items()
-        if not files
-    ]
+    )

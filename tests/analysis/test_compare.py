@@ -7,6 +7,7 @@ from corecli.analysis.compare import compare
 from corecli.analysis.gate import Gate, make_gate
 from corecli.analysis.speed_ratio import ONE_PROCESS
 from corecli.display.verdict import format_ratio
+from corecli.plugins.python_path import unused_folder_warning
 from tests.support.results import CPU, WOBBLE, gpu, write_run
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,28 @@ GATES = {
     "memory of another kind": (MEMORY, {"source": "allocator"}, "undecided", "allocator against"),
     "fail outweighs": (Gate(0.05, 0.05), {"seconds": 1.05, "memory": 2**31}, "fail", "grew"),
 }
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "unused", "outcome"),
+    [
+        ("/base", "/change", [], "pass"),
+        ("/base", "/change", ["/change"], "undecided"),
+        ("/base", "/change", ["/base"], "undecided"),
+        ("", "/change", ["/change"], "undecided"),
+        ("/base:/tools", "/change:/tools", ["/change"], "undecided"),
+        ("/base:/tools", "/change:/tools", ["/tools"], "pass"),
+        ("/base", "/change:/change/tools", ["/change/tools"], "pass"),
+    ],
+)
+def test_a_checkout_that_was_not_imported_cannot_pass(
+    tmp_path, baseline, candidate, unused, outcome
+):
+    def side(path):
+        warnings = [unused_folder_warning(each) for each in path.split(":") if each in unused]
+        return {"workload": {"env": {"PYTHONPATH": path}}, "warnings": warnings}
+
+    assert judged(tmp_path, SLOWDOWN, side(candidate), side(baseline)).gate == outcome
 
 
 @pytest.mark.parametrize("name", GATES)

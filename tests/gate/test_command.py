@@ -93,6 +93,14 @@ def test_it_stops_at_once_where_more_repeats_cannot_help(toy, change, gate, reas
     assert [result["workload"]["repeat"] for result in toy("list", "--json").documents] == [1, 1]
 
 
+def test_a_side_that_crashes_is_named_and_has_no_speed(toy):
+    outcome = toy("gate", *SMALL, "--baseline", "paced.fault=raise", "--markdown", code=3)
+    assert "baseline failed: " in outcome.stderr
+    assert "- gate: fail: The baseline " in outcome.stdout
+    speeds = [row.split("|")[2].strip() for row in outcome.stdout.splitlines()[2:4]]
+    assert [bool(speed) for speed in speeds] == [False, True]
+
+
 @pytest.mark.full
 def test_ctrl_c_leaves_both_results_and_no_process(toy):
     process = toy.start("gate", *SMALL, "--steps", 100_000, "--json")
@@ -142,7 +150,10 @@ def test_it_names_a_checkout_from_which_nothing_was_imported(toy):
         f"--{side}=env.PYTHONPATH={folder}:{toy.env['PYTHONPATH']}"
         for side, folder in (("baseline", right), ("candidate", right.parent))
     ]
-    found = candidate_of(toy("gate", *SMALL, *sides, "--max-time=0.1s", "--json", code=3))
+    found = candidate_of(toy("gate", *SMALL, *sides, "--max-slowdown=99%", "--json", code=3))
+    assert (found["gate"], found["paired_repeats"]) == ("undecided", 1)
+    (reason,) = found["gate_reasons"]
+    assert f"The candidate imported nothing from {right.parent};" in reason
     unused = " ".join(text for text in found["warnings"] if "Nothing was imported" in text)
     assert f"{right.parent}, so" in unused
     assert str(right) not in unused
@@ -169,7 +180,7 @@ def test_a_first_repeat_that_outlasts_the_time_is_ended(tmp_path, bench_cache, m
     request = {"frameworks": ["fsdp"], "device": "cpu", "threads": 1, "steps": 100_000}
     question = decide.Question(Gate(0.03), None, began=0, max_seconds=0)
     plans = plan_sides(request, [{}, {}], dry_run=False)
-    decision = decide.decide(plans, question, tmp_path, print, lambda run: None)
+    decision = decide.decide(plans, question, tmp_path, print)
     assert (decision.comparison.gate, decision.interrupted) == ("undecided", False)
     assert "did not end within --max-time" in decision.comparison.gate_reasons[0]
     assert decision.candidate.result.status == "interrupted"
