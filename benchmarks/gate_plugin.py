@@ -1,7 +1,8 @@
 """The framework `planted`: FSDP's trainer, slowed from outside by a share of each step's time.
 
 PLANTED_SPEED is the share of its speed that a slowed step keeps, and PLANTED_EVERY says which
-steps are slowed.
+steps are slowed. The share is one of CPU time: on a shared core, spinning for a share of the
+elapsed time would also charge for the waits, and plant more than was asked for.
 """
 
 import itertools
@@ -27,11 +28,11 @@ class Planted(Fsdp):
         steps = itertools.count(1)
 
         def slowed_step(*arguments: Any) -> StepOutput:
-            start = time.perf_counter()
+            start = time.thread_time()
             output = train_step(*arguments)
             if next(steps) % every == 0:
-                end = start + (time.perf_counter() - start) / speed
-                while time.perf_counter() < end:  # A sleep would overshoot and cool the core.
+                end = start + (time.thread_time() - start) / speed
+                while time.thread_time() < end:  # A sleep would overshoot and cool the core.
                     pass
             return output
 
