@@ -74,11 +74,12 @@ def tensor_cells(row: TensorDifference) -> list[str]:
 
 
 def format_ratio(found: Comparison) -> str:
-    """`1.07 (1.03–1.11)`, with a digit more where two would hide which side of 1 a bound is on."""
+    """`1.07 (1.03–1.11)`, with a third digit where two would hide a side of 1, or the width."""
     if found.speed_ratio is None:
         return ""
     bounds = found.speed_ratio_interval
-    digits = 3 if any(round(bound, 2) == 1 for bound in bounds or ()) else 2
+    rounded = {round(bound, 2) for bound in bounds or ()}
+    digits = 3 if 1 in rounded or len(rounded) == 1 else 2
     text = f"{found.speed_ratio:.{digits}f}"
     return f"{text} ({bounds[0]:.{digits}f}–{bounds[1]:.{digits}f})" if bounds else text
 

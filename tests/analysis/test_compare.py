@@ -128,6 +128,7 @@ def test_an_unpaired_interval_is_welchs_with_each_run_as_unsure_as_one_repeat(tm
     [
         ({"seconds": 0.8}, (1.25, 1.25, "faster", "1.25 (1.24–1.26)")),
         ({"seconds": 1.012}, (1 / 1.012, 1 / 1.012, "slower", "0.988 (0.978–0.998)")),
+        ({"seconds": 4}, (0.25, 0.25, "slower", "0.250 (0.247–0.253)")),
         ({"seconds": 0.8, "workload": {"tp": 2}}, (0.625, 1.25, "slower", "0.62 (0.62–0.63)")),
         ({"seconds": 0.5, "repeats": (1,), "steps": 6}, (2, 2, "inconclusive", "2.00")),
         ({"seconds": 0.5, "bias": 0.1}, (None, None, None, "")),
