@@ -167,8 +167,7 @@ def answer_if_slowed(runs: Sequence[StoredRun], slowdown: Slowdown) -> str:
         if len(first) and len(second):
             found = SpeedRatio(per_device=second.speed / first.speed)
             bound_ratio(found, first, second, baseline.pairing)
-            if baseline.pairing.by == "repeat":
-                allow_for_other_work(found, baseline, candidate)
+            allow_for_other_work(found, baseline, candidate)
             if found.bounds and not found.bounds[0] < 1 - LIMIT <= found.bounds[1]:
                 return "pass" if found.bounds[0] >= 1 - LIMIT else "fail"
     return "undecided"

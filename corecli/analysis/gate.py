@@ -1,6 +1,5 @@
 """The regression gate. It passes only on evidence: what cannot be shown is `undecided`."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from bench_specs import InputError, Result
 from corecli.analysis.compare import BROKEN, Comparison
 from corecli.analysis.differences import hardware
 from corecli.analysis.speed_ratio import BEYOND_MORE_REPEATS, NO_INTERVAL, TOO_FEW_REPEATS
-from corecli.plugins.python_path import unused_folder_warning
+from corecli.plugins.python_path import folders_of, unused_folder_warning
 from corecli.results.missing_steps import DAMAGED_STEPS
 
 SIDES = ("baseline", "candidate")
@@ -156,8 +155,7 @@ def _unmeasured_checkouts(baseline: Result, candidate: Result) -> Findings:
 
 
 def _python_path(result: Result) -> list[str]:
-    folders = result.workload.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
-    return list(filter(None, folders))
+    return folders_of(result.workload.get("env", {}).get("PYTHONPATH", ""))
 
 
 def _statuses(baseline: Result, candidate: Result) -> Findings:

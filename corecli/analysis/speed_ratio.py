@@ -91,8 +91,7 @@ def speed_ratio(baseline: StoredRun, candidate: StoredRun) -> SpeedRatio:
         found.warnings.append(KEEPS_SPINNING)
         return found
     bound_ratio(found, ours, theirs, pairing)
-    if not (pairing and pairing.by == "step"):
-        allow_for_other_work(found, first, second)
+    allow_for_other_work(found, first, second)
     return found
 
 
@@ -156,7 +155,10 @@ def allow_for_other_work(found: SpeedRatio, baseline: Result, candidate: Result)
     """Stretch the interval over the ratio that the runs would have had on idle cores.
 
     A load that lasts through one run, and is gone for the other, does not show in their spread.
+    Runs that took turns by step met the same load, and need no allowance.
     """
+    if (pairing := shared_pairing(baseline, candidate)) and pairing.by == "step":
+        return
     ours, theirs = _slowed_by_waits(baseline), _slowed_by_waits(candidate)
     if not (found.bounds and ours and theirs):
         return

@@ -12,7 +12,7 @@ from bench_specs.base import Document
 from corecli.errors import describe_error
 from corecli.plugins.manager import get_plugins
 from corecli.plugins.probe_devices import why_unusable
-from corecli.plugins.python_path import imported_files
+from corecli.plugins.python_path import folders_of, imported_files
 from corecli.plugins.usability import require_usable
 
 
@@ -67,7 +67,7 @@ def _detect(device: Device, framework: Framework[Any], probe: Probe) -> None:
 def _main(name: str, file: str) -> None:
     folders = [path for path in sys.path if path.endswith("-packages")]
     python_path = os.environ.get("PYTHONPATH", "")
-    folders += filter(None, python_path.split(os.pathsep))
+    folders += folders_of(python_path)
     probe = Probe(core_version=version("bench-core"), stamps={f: stamp(f) for f in folders})
     probe.workload_keys = sorted(Workload.model_fields)
     try:

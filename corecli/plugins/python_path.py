@@ -8,6 +8,10 @@ from pathlib import Path
 UNUSED_FOLDER = "Nothing was imported from env.PYTHONPATH's"
 
 
+def folders_of(python_path: str) -> list[str]:
+    return [folder for folder in python_path.split(os.pathsep) if folder]
+
+
 def imported_files(python_path: str) -> dict[str, list[str]]:
     """For each folder, the files of the modules that were found through it.
 
@@ -19,7 +23,7 @@ def imported_files(python_path: str) -> dict[str, list[str]]:
         for name, module in list(sys.modules.items())
     ]
     found: dict[str, list[str]] = {}
-    for folder in filter(None, python_path.split(os.pathsep)):
+    for folder in folders_of(python_path):
         root = os.path.abspath(folder).rstrip(os.sep) + os.sep  # noqa: PTH100
         found[folder] = [
             file

@@ -107,11 +107,14 @@ def masked(text: str) -> str:
 
 def mask_files(paths: Collection[Path]) -> None:
     """For the logs of ranks that have ended, in which a trainer may have printed a secret."""
-    for secret, placeholder in _maskable().items():
-        for path in paths:
-            content = path.read_bytes()
-            if os.fsencode(secret) in content:
-                path.write_bytes(content.replace(os.fsencode(secret), placeholder.encode()))
+    if not (maskable := _maskable()):
+        return
+    for path in paths:
+        content = original = path.read_bytes()
+        for secret, placeholder in maskable.items():
+            content = content.replace(os.fsencode(secret), placeholder.encode())
+        if content != original:
+            path.write_bytes(content)
 
 
 def _maskable() -> dict[str, str]:
