@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 
@@ -7,6 +8,7 @@ from typer.testing import CliRunner
 
 from corecli.cli import COMMANDS, make_app
 from corecli.commands.help import PAGES
+from corecli.tune.space import TUNED_KEYS
 
 
 def test_every_command_can_be_loaded():
@@ -60,3 +62,36 @@ def test_help_is_short_and_help_all_is_whole(name, command):
         assert example.startswith(f"bench {name} ")
         words = shlex.split(example.partition(" -- ")[0])
         assert {word for word in words if word.startswith("-")} <= names
+
+
+def stated_defaults(name):
+    """What follows "Default:" in the help of each flag, by the flag's workload key."""
+    rows = re.split(r"\n(?=  -|\S|\n)", help_of(name, "--help-all"))
+    found = (re.search(r"--([\w-]+).* Default: (.*)\.$", " ".join(row.split())) for row in rows)
+    return {each[1].replace("-", "_"): each[2] for each in found if each}
+
+
+@pytest.mark.parametrize("name", ["run", "gate"])
+def test_a_default_that_help_states_is_the_one_that_is_used(toy, name):
+    planned = toy(name, "-f", "bigram", "--dry-run", "--json").stdout.splitlines()[0]
+    workload = json.loads(planned)["workload"]
+    numbers = {key: int(text) for key, text in stated_defaults(name).items() if text.isdecimal()}
+    assert "steps" in numbers
+    assert numbers == {key: workload[key] for key in numbers}
+
+
+def test_help_gives_no_default_for_what_tune_searches():
+    stated = stated_defaults("tune")
+    assert {key for key, text in stated.items() if text == "searched"} == set(TUNED_KEYS)
+
+
+@pytest.mark.parametrize(("key", "others"), [("pp", "--model gpt2"), ("model", "--pp 2")])
+def test_help_gives_no_default_for_what_a_plan_must_be_given(bench, key, others):
+    assert f"--{key}" in bench("layout", "plan", *others.split(), code=2).stderr
+    assert key not in stated_defaults("layout plan")
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_rewords_only_flags_that_its_command_has(name):
+    page = PAGES[name]
+    assert {*page.texts, *page.defaults} <= {each.opts[0] for each in commands()[name].params}

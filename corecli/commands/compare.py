@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bench_specs import InputError, Result
-from corecli.commands.flags.common import DEFAULT_RESULTS, JsonFlag, ResultsFlag
+from corecli.commands.flags.common import DEFAULT_RESULTS, RUN_HELP, JsonFlag, ResultsFlag
 from corecli.commands.run import INTERRUPTED, MISMATCH, RUN_FAILED
 from corecli.util.output import print_json, stdout
 
 if TYPE_CHECKING:
     from corecli.analysis.compare import Comparison
 
-_RUN = "a run id, its start or its end, a result folder, latest or latest:TAG."
 GATE_PANEL = "Gate (exit 3 unless it passes)"
 
 MaxMemoryGrowthFlag = Annotated[
     str | None,
-    typer.Option(metavar="N%", help="Peak memory may grow so far.", rich_help_panel=GATE_PANEL),
+    typer.Option(metavar="N%", help="How far peak memory may grow.", rich_help_panel=GATE_PANEL),
 ]
 AnyWorkFlag = Annotated[
     bool,
@@ -43,12 +42,17 @@ MarkdownFlag = Annotated[bool, typer.Option("--markdown", help="Print a table fo
 
 
 def compare(
-    baseline: Annotated[str, typer.Argument(metavar="BASELINE", help=f"The baseline: {_RUN}")],
-    references: Annotated[list[str], typer.Argument(metavar="RUN...", help=f"Each one {_RUN}")],
+    baseline: Annotated[str, typer.Argument(metavar="BASELINE", help=RUN_HELP)],
+    references: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN...", help="The runs to compare with it, named in the same way."
+        ),
+    ],
     max_slowdown: Annotated[
         str | None,
         typer.Option(
-            metavar="N%", help="Speed per device may fall so far.", rich_help_panel=GATE_PANEL
+            metavar="N%", help="How far speed per device may fall.", rich_help_panel=GATE_PANEL
         ),
     ] = None,
     max_memory_growth: MaxMemoryGrowthFlag = None,

@@ -55,7 +55,7 @@ def gate(
     max_slowdown: Annotated[
         str,
         typer.Option(
-            metavar="N%", help="Speed per device may fall so far.", rich_help_panel=GATE_PANEL
+            metavar="N%", help="How far speed per device may fall.", rich_help_panel=GATE_PANEL
         ),
     ] = "3%",
     max_memory_growth: MaxMemoryGrowthFlag = None,
@@ -87,8 +87,6 @@ def gate(
     """Did a change cost speed? Train both sides in turns until that is decided.
 
     After --, give a command to gate your own script, as in: --baseline-ref main -- python train.py
-
-    Here --steps is 50 by default, and --repeat is the fewest repeats to make.
     """
     began = time.monotonic()
 

@@ -24,7 +24,9 @@ def _fact(text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **limits)
 
 
-Format = Annotated[str | None, typer.Option("--format", help="The log's. Default: detected.")]
+Format = Annotated[
+    str | None, typer.Option("--format", help="The log's format. Default: detected.")
+]
 Pattern = Annotated[
     str | None,
     typer.Option(
@@ -46,14 +48,14 @@ class FactFlags:
     global_batch: Annotated[int | None, _fact("Samples in a step.", min=1)]
     devices: Annotated[int | None, _fact("How many devices trained.", min=1)]
     device_name: Annotated[str | None, _fact("Such as 'NVIDIA H100 80GB HBM3', for MFU.")]
-    precision: Annotated[str | None, _fact("fp32, bf16, fp16, fp8 or fp4. MFU assumes bf16.")]
+    precision: Annotated[str | None, _fact("fp32, bf16, fp16, fp8 or fp4. Default for MFU: bf16.")]
     peak_tflops: Annotated[float | None, _fact("One device's dense peak, for MFU.")]
     warmup_steps: Annotated[
         int | None, _fact("Steps of each start that are not timed. Default: 3.", min=0)
     ]
-    parameters: Annotated[int | None, _fact("All of the model's, frozen ones too.", min=1)]
+    parameters: Annotated[int | None, _fact("The model's parameters, frozen ones included.", min=1)]
     trainable_parameters: Annotated[
-        int | None, _fact("Those of adapters such as LoRA's, for FLOPs.", min=1)
+        int | None, _fact("The parameters of adapters such as LoRA's, for FLOPs.", min=1)
     ]
     assignments: Annotated[
         list[str] | None,

@@ -81,6 +81,9 @@ _NAMES = {
 _HELP = {
     "frameworks": "A framework to run; repeatable. `all` is every usable one.",
     "model": "A preset, a config.json, a model folder or a Hub id. Default: llama-tiny.",
+    "recompute": "What the backward pass recomputes: `none`, `selective` (attention's core), "
+    "`per_op` (all but attention's output and every second matrix product) or `full` (whole "
+    "layers). Default: none.",
     "sweep": "key=a,b or key=[...]: one result for each combination; repeatable.",
     "tags": "A label, by which latest:TAG finds the run; repeatable.",
 }
