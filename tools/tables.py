@@ -1,6 +1,8 @@
 """The docs' reference tables, from the code that they describe."""
 
 import inspect
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from pydantic import BaseModel
@@ -42,26 +44,27 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _keys(model: type[BaseModel], prefix: str = "") -> str:
-    return _table(
-        ("Key", "Type", "Default", "Meaning"),
-        (
-            (f"`{entry.key}`", entry.type, entry.default_text, entry.meaning)
-            for entry in field_entries(model, prefix)
-            if entry.meaning
-        ),
-    )
+    rows = []
+    for entry in field_entries(model, prefix):
+        if entry.meaning:
+            # A default that depends on other keys is given in words, at the end of the meaning.
+            meaning, _, in_words = entry.meaning.partition(" Default: ")
+            default = in_words.removesuffix(".") or entry.default_text
+            rows.append((f"`{entry.key}`", entry.type, default, meaning))
+    return _table(("Key", "Type", "Default", "Meaning"), rows)
 
 
 def _modes() -> str:
+    """Modes that every framework supports alike share a row."""
     frameworks = [get_plugins().framework(name) for name in first_party_frameworks()]
     labels = MODES | FEATURES | _SHARED_MODES
     for framework in frameworks:
         labels |= {m: m.replace("_", " ") for m in framework.modes if m not in labels}
-    rows = (
-        (label, *(_where(framework.modes.get(mode)) for framework in frameworks))
-        for mode, label in labels.items()
-    )
-    return _table(("Mode", *(framework.name for framework in frameworks)), rows)
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for mode, label in labels.items():
+        alike[tuple(_where(framework.modes.get(mode)) for framework in frameworks)].append(label)
+    rows = (("; ".join(names), *support) for support, names in alike.items())
+    return _table(("Modes", *(framework.name for framework in frameworks)), rows)
 
 
 def _where(support: Support | None) -> str:
@@ -93,21 +96,18 @@ def _sample_limits() -> str:
 
 def _hooks() -> str:
     return _table(
-        ("Hook", "What it gives, and when it fires"),
+        ("Hook", "What it gives"),
         (
-            (f"`{name}({', '.join(inspect.signature(hook).parameters)})`", _one_line(hook.__doc__))
+            (f"`{name}({', '.join(inspect.signature(hook).parameters)})`", _summary(hook.__doc__))
             for name, hook in vars(hooks).items()
             if name.startswith("bench_")
         ),
     )
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def _options(name: str) -> Callable[[], str]:
-    return lambda: _keys(get_plugins().option_types()[name], f"{name}.")
+def _summary(text: str) -> str:
+    """The first sentence."""
+    return re.split(r"(?<=\.) ", " ".join(text.split()))[0]
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -119,7 +119,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "expert keys": lambda: _keys(Experts, "model.experts."),
     "modes": _modes,
     "hooks": _hooks,
-    **{f"{name} options": _options(name) for name in ("slurm", "torchrun")},
     "tolerances": _tolerances,
     "sample-limits": _sample_limits,
 }

@@ -101,8 +101,9 @@ def test_each_other_kind_conforms_until_it_is_broken(bench, kind, name, right, w
 
 @pytest.mark.full
 def test_the_tutorials_log_reader_conforms_and_reads_its_log(bench):
-    page = (ROOT / "docs/how-to/write-a-log-reader.md").read_text()
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    page = (ROOT / "docs/reference/plugins.md").read_text()
+    section = page.partition("## A log reader")[2].partition("\n## ")[0]
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL))
     (scaffold(bench, "mylog", "log") / "plugin.py").write_text(blocks["python"])
     (bench.folder / "train.log").write_text(blocks["text"])
     assert passed(check(bench, "mylog")) == {"loads", "log format mylog"}

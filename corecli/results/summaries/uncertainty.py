@@ -1,4 +1,4 @@
-"""95% intervals on a speed and on a ratio of speeds. docs/reference/numbers.md explains the method.
+"""95% intervals on a speed and on a ratio of speeds. docs/reference/compare.md explains the method.
 
 Errors are relative, so that they are errors of the logarithm and add in a ratio. Token counts are
 fixed by the workload: only the times are noisy.
