@@ -9,7 +9,7 @@ nothing, and needs `../shared/samples`.
 
 import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -22,7 +22,6 @@ from benchmarks.estimate_fit import BOARDS, Fitter, in_use
 from benchmarks.measured_tables import Row, a100_rows, b200_rows, fsdp_rows, gpt_rows
 from benchmarks.published_runs import out_of_memory_reports, published_rows
 from corecli.estimate.checked import RANGE_SHARE, Kind, kind_of
-from corecli.estimate.step import Estimate
 
 MEASURED = ROOT.parent / "shared" / "samples" / "measured"
 
@@ -78,7 +77,7 @@ class Study:
             (self.published, self.by_device),
         ):
             for row, estimate in zip(rows, estimates, strict=True):
-                kind = kind_of(Estimate(row.workload, row.cluster))
+                kind = kind_of(row.estimate)
                 ratios.setdefault(kind, []).append(row.seconds / estimate)
         shares = ((1 - RANGE_SHARE) / 2, (1 + RANGE_SHARE) / 2)
         ends = {kind: np.quantile(found, shares).round(2) for kind, found in ratios.items()}
@@ -117,7 +116,16 @@ def b200_errors(rows: Sequence[Row], estimates: Sequence[float]) -> dict[str, fl
 
 def memory_error(row: Row) -> float:
     assert row.peak_bytes is not None
-    return Estimate(row.workload, row.cluster).peak_memory_bytes / row.peak_bytes - 1
+    return row.estimate.peak_memory_bytes / row.peak_bytes - 1
+
+
+def fitting_without_modules(rows: Sequence[Row]) -> int:
+    """How many are said to fit if `megatron.recompute_modules` is left out of their description."""
+    estimates = (row.estimate for row in rows)
+    return sum(
+        replace(each, stated=replace(each.execution, recomputed_modules=frozenset())).fits
+        for each in estimates
+    )
 
 
 def sweep_orders(rows: Sequence[Row], estimates: Sequence[float]) -> dict[str, tuple[float, float]]:
@@ -187,8 +195,11 @@ def _print_published(study: Study) -> None:
 
 
 def _print_memory(study: Study) -> None:
-    fitting = sum(Estimate(row.workload, row.cluster).fits for row in study.published)
-    print(f"{fitting} of the {len(study.published)} published runs are said to fit.")
+    fitting = sum(row.estimate.fits for row in study.published)
+    print(
+        f"{fitting} of the {len(study.published)} published runs are said to fit, and "
+        f"{fitting_without_modules(study.published)} without their recomputation of single modules."
+    )
     failed = [estimate for estimate, ran_out in out_of_memory_reports(MEASURED) if ran_out]
     print(
         f"Of {len(failed)} runs that ran out of memory, {sum(not each.fits for each in failed)} "
@@ -197,7 +208,7 @@ def _print_memory(study: Study) -> None:
 
 
 def _miss(row: Row) -> str:
-    return f"{Estimate(row.workload, row.cluster).step_seconds / row.seconds - 1:+.0%}"
+    return f"{row.estimate.step_seconds / row.seconds - 1:+.0%}"
 
 
 def _described(row: Row, *estimates: float) -> list[str]:

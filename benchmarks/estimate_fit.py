@@ -35,6 +35,7 @@ SHARED = {
     "sdpa": (rates.SDPA_EFFICIENCY, 0.65, 0.04),
     "tp_overlap": (rates.TP_OVERLAP, 0.75, 0.1),
     "expert_overlap": (rates.EXPERT_OVERLAP, 0.75, 0.1),
+    "replica_overlap": (rates.REPLICA_OVERLAP, 0.75, 0.3),
 }
 """By their fields of `Rates`: the value in use, the value before any row has been seen, and the
 spread of its logarithm."""
@@ -79,7 +80,7 @@ class Fitter:
             np.array([row.group == group for row in self.rows])
             for group in dict.fromkeys(row.group for row in sweeps)
         ]
-        kinds = (kind_of(Estimate(row.workload, row.cluster)) for row in timed)
+        kinds = (kind_of(row.estimate) for row in timed)
         self._noise = np.array([*(NOISE[kind] for kind in kinds), *[SWEEP_NOISE] * len(sweeps)])
         self._measured = np.log([row.seconds for row in self.rows])
         # The unknowns are the logarithms of factors on the starting values.
@@ -171,7 +172,7 @@ def estimate_with(row: Row, constants: Constants) -> Estimate:
     factors = {name.split()[-1]: constants[name] / own for name, own in in_use(row).items()}
     factors["optimizer"] = factors["memory"]
     factors["blocking_link"] *= factors.get("link", 1)
-    return Estimate(row.workload, replace(row.cluster, factors=factors))
+    return replace(row.estimate, cluster=replace(row.cluster, factors=factors))
 
 
 def _generation(row: Row) -> str | None:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from bench_specs import Workload
 from corecli.estimate.cluster import GIB, Cluster, find_cluster
+from corecli.estimate.filling import Filling
+from corecli.estimate.step import Estimate
 from corecli.workload.resolve import resolve
 
 LLAMA_13B = {"name": "llama-13b", "family": "llama", "vocab": 128_000, "hidden": 5120}
@@ -37,6 +39,12 @@ class Row:
     """The rows that are left out of a fit together."""
     seconds: float
     peak_bytes: float | None = None
+    filling: Filling | None = None
+    """Where the rows of a batch are packed with samples."""
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.workload, self.cluster, measured_filling=self.filling)
 
 
 def b200_rows(folder: Path) -> list[Row]:

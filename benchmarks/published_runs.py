@@ -1,7 +1,7 @@
 """The rows of `published.csv` and `out_of_memory.csv`, described with bench's own keys alone.
 
 What bench has no key for is left out of the description: Adam's moments in bf16, attention in fp8,
-offloaded activations, torch's asynchronous tp, a chunked loss, and the lengths of packed samples.
+offloaded activations, torch's asynchronous tp, and a chunked loss.
 """
 
 import math
@@ -11,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bench_specs import Workload
 from benchmarks.measured_tables import Row, read_table
 from corecli.estimate.cluster import GIB, find_cluster
+from corecli.estimate.filling import Filling
 from corecli.estimate.planning import TIME_COST, plan_for_run
 from corecli.estimate.step import Estimate
 from corecli.workload.request import merged, parse_assignment
@@ -42,6 +44,8 @@ MODELS: dict[str, dict[str, Any]] = {
 META_BOARD = "H100 96GB HBM2e"
 """It is described by the file beside the table, whose guessed efficiencies are used as they are."""
 _LONGEST_SEQUENCE = 2**18
+_PACKED_SAMPLE = 200
+"""NVIDIA's recipes for fine-tuning pack SQuAD, whose samples have roughly so many tokens."""
 
 
 def published_rows(folder: Path) -> tuple[list[Row], Counter[str]]:
@@ -66,7 +70,8 @@ def published_rows(folder: Path) -> tuple[list[Row], Counter[str]]:
             # The table gives no layout, but no expert would leave MTP's stage as long as the rest.
             by_time = workload.model_copy(update={"layout_cost": TIME_COST})
             workload = workload.model_copy(update={"layout": plan_for_run(by_time, cluster)[0]})
-        rows.append(Row(workload, cluster, model, float(cells["step_seconds"]), memory))
+        filling = _packed(workload) if "packed" in other else None
+        rows.append(Row(workload, cluster, model, float(cells["step_seconds"]), memory, filling))
     return rows, left_out
 
 
@@ -84,6 +89,12 @@ def out_of_memory_reports(folder: Path) -> list[tuple[Estimate, bool]]:
         estimate = Estimate(workload, find_cluster(workload.device_name))
         reports.append((estimate, cells["reported"] == "oom"))
     return reports
+
+
+def _packed(workload: Workload) -> Filling:
+    """The table's batch counts full rows."""
+    rows = workload.global_batch
+    return Filling(rows * workload.seq_len, _PACKED_SAMPLE, packed_rows=(rows,))
 
 
 def _why_left_out(cells: dict[str, str], other: dict[str, str]) -> str | None:

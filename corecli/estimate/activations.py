@@ -5,20 +5,36 @@ Korthikanti et al., "Reducing Activation Recomputation in Large Transformer Mode
 """
 
 import math
+from typing import NamedTuple
 
 from bench_specs import Execution
 from corecli.estimate.parts import FP32_BYTES, Part, Setting
-from corecli.layout.execution import TRANSFORMERS_NORM_BYTES
+from corecli.layout.execution import as_in_transformers
 
 _MASK_BYTES = 1
-_TRACED_KERNELS = Execution(
-    fused_norms=False, unfused_norm_bytes=TRANSFORMERS_NORM_BYTES, fused_activation=False
-)
+
+
+class Activation(NamedTuple):
+    """What an MLP's activation takes, in tensors as wide as the MLP."""
+
+    kept: int
+    """With its output, which the next product keeps."""
+    traffic: int
+    """Read and written in the forward pass."""
+
+
+def activation_of(setting: Setting) -> Activation:
+    execution = setting.execution
+    if setting.model.family != "gpt2":
+        return Activation(3, 3) if execution.fused_activation else Activation(4, 5)
+    if execution.composed_gelu and setting.model.activation == "gelu_tanh":
+        return Activation(5, 18)  # It is eight operators.
+    return Activation(2, 2)
 
 
 def layer_bytes(setting: Setting, part: Part) -> float:
     """Under selective recomputation, without the scores. Full recomputation is the caller's."""
-    trace = setting.workload.model.trace
+    trace = setting.model.trace
     attends = (
         trace is None
         or trace.layer(part.layer).attention
@@ -29,7 +45,7 @@ def layer_bytes(setting: Setting, part: Part) -> float:
 
 
 def traced_share(setting: Setting, part: Part) -> float:
-    """What a traced layer keeps, over what the formulas give a Llama layer of the model's sizes.
+    """What a traced layer keeps, over what the formulas give the likest of bench's own layers.
 
     The trace knows the architecture, and the formulas know what other kernels and splits change.
     """
@@ -38,12 +54,13 @@ def traced_share(setting: Setting, part: Part) -> float:
     if trace is None or not (saved := trace.layer(part.layer).saved_bytes):
         return 1.0
     unsplit = dict.fromkeys(workload.axes, 1) | {"precision": "bf16"}
-    as_traced = Setting(workload.model_copy(update=unsplit), _TRACED_KERNELS)
+    workload = workload.model_copy(update=unsplit)
+    as_traced = Setting(workload, as_in_transformers(Execution(), workload))
     return saved * as_traced.tokens / _by_formula(as_traced, part)
 
 
 def _by_formula(setting: Setting, part: Part) -> float:
-    hidden = setting.workload.model.hidden
+    hidden = setting.model.hidden
     mask = _MASK_BYTES if setting.execution.dropout else 0
     norms = 2 * hidden * (_norm_bytes(setting) + setting.width + mask)
     kept = setting.stream_tokens * norms + _attention(setting) + _feed_forward(setting, part)
@@ -60,19 +77,21 @@ def _by_formula(setting: Setting, part: Part) -> float:
 
 def per_op_bytes(setting: Setting, part: Part) -> float:
     """The layer's input, attention's output, and the outputs of q, v, gate and down."""
-    model = setting.workload.model
+    model = setting.model
     value_heads = model.heads if model.latent_attention else model.kv_heads
     per_token = model.heads * (model.head_dim + model.value_dim) + value_heads * model.value_dim
     attention = setting.tokens * per_token * setting.width / setting.workload.tp
     # Under tp, down's partial sums are whole, and both blocks' reductions are kept too.
-    down = setting.tokens * model.hidden * setting.width
-    streams = 3 if setting.workload.tp > 1 else 1
-    return streams * stream_bytes(setting) + attention + inner_bytes(setting, part) + down
+    reduction = stream_bytes(setting) if setting.workload.tp > 1 else 0
+    kept = stream_bytes(setting) + attention + reduction + inner_bytes(setting, part)
+    if setting.execution.keeps_last_product:
+        kept += setting.tokens * model.hidden * setting.width + reduction
+    return kept
 
 
 def _not_kept(setting: Setting, part: Part) -> float:
     """What is saved by recomputing single modules, and by keeping the products' inputs in fp8."""
-    model = setting.workload.model
+    model = setting.model
     modules = setting.execution.recomputed_modules
     narrowing = 1 - 1 / setting.width if setting.keeps_fp8 else 0
     # A norm's output is a product's input, unless it goes to a router.
@@ -85,8 +104,15 @@ def _not_kept(setting: Setting, part: Part) -> float:
         saved += setting.routed_rows * model.hidden * setting.width * narrowing
     else:
         saved += inner_bytes(setting, part) * narrowing
-    if "mla_up_proj" in modules and (latent := model.latent_attention):
-        per_head = 3 * model.head_dim - latent.rope_dim + model.value_dim
+    if setting.workload.cp > 1:  # The second copy of attention's output is a product's input.
+        saved += _attention_output(setting) * narrowing
+    if latent := model.latent_attention:
+        ranks = (latent.q_rank or 0) + latent.kv_rank
+        saved += setting.stream_tokens * ranks * setting.width * narrowing
+    if latent and "mla_up_proj" in modules:
+        per_head = 2 * model.head_dim + model.value_dim
+        if not setting.execution.copies_latent_values:
+            per_head += model.head_dim - latent.rope_dim
         saved += setting.tokens * model.heads * per_head * setting.width / setting.workload.tp
     return saved
 
@@ -104,7 +130,7 @@ def logits(setting: Setting, head: Part) -> float:
 
 def stream_bytes(setting: Setting) -> float:
     """One tensor of the residual stream."""
-    return setting.stream_tokens * setting.workload.model.hidden * setting.width
+    return setting.stream_tokens * setting.model.hidden * setting.width
 
 
 def score_bytes(setting: Setting) -> float:
@@ -122,7 +148,7 @@ def score_bytes(setting: Setting) -> float:
 
 def inner_bytes(setting: Setting, part: Part) -> float:
     """One tensor as wide as the MLP, or as the experts that a token visits."""
-    model = setting.workload.model
+    model = setting.model
     split = setting.tokens / setting.workload.tp
     if model.experts is None or not part.has_experts:
         return split * model.ffn * setting.width
@@ -130,7 +156,7 @@ def inner_bytes(setting: Setting, part: Part) -> float:
 
 
 def key_value_bytes(setting: Setting) -> float:
-    model = setting.workload.model
+    model = setting.model
     heads = model.heads if model.latent_attention else model.kv_heads
     values = heads * (model.head_dim + model.value_dim) / setting.workload.tp
     return setting.tokens * values * setting.width
@@ -140,7 +166,7 @@ def _gathered_input(setting: Setting) -> float:
     """The other tp ranks' tokens of a product's input, where those are kept too."""
     if setting.execution.regathers_inputs:
         return 0
-    return (setting.tokens - setting.stream_tokens) * setting.workload.model.hidden * setting.width
+    return (setting.tokens - setting.stream_tokens) * setting.model.hidden * setting.width
 
 
 def _norm_bytes(setting: Setting) -> int:
@@ -149,9 +175,9 @@ def _norm_bytes(setting: Setting) -> int:
 
 def _attention(setting: Setting) -> float:
     workload = setting.workload
-    model = workload.model
+    model = setting.model
     per_head = setting.tokens * setting.width / workload.tp
-    output = per_head * model.heads * model.value_dim
+    output = _attention_output(setting)
     keys_and_values = key_value_bytes(setting)
     kept = per_head * model.heads * model.head_dim + keys_and_values + output
     if setting.execution.keeps_unrotated and model.family == "llama" and not model.latent_attention:
@@ -162,30 +188,36 @@ def _attention(setting: Setting) -> float:
     if latent := model.latent_attention:
         ranks = (latent.q_rank or 0) + latent.kv_rank
         kept += setting.stream_tokens * ranks * (_norm_bytes(setting) + setting.width)
-        # The values are a view of `kv_b`'s output, which so keeps the plain keys alive too.
-        kept += per_head * model.heads * (model.head_dim - latent.rope_dim)
+        if not setting.execution.copies_latent_values:
+            kept += per_head * model.heads * (model.head_dim - latent.rope_dim)
     if workload.cp > 1:
         kept += output + keys_and_values * (key_value_copies(setting) - 1)
     return kept
 
 
+def _attention_output(setting: Setting) -> float:
+    model = setting.model
+    return setting.tokens * model.heads * model.value_dim * setting.width / setting.workload.tp
+
+
 def key_value_copies(setting: Setting) -> int:
     """Before an all-to-all, key and value heads are repeated until cp divides them."""
     workload = setting.workload
-    model = workload.model
+    model = setting.model
     if setting.execution.context_exchange == "ring" or model.latent_attention:
         return 1
     return workload.cp // math.gcd(workload.cp, max(1, model.kv_heads // workload.tp))
 
 
 def _feed_forward(setting: Setting, part: Part) -> float:
-    model = setting.workload.model
-    tensors = 2 if model.family == "gpt2" else 3 if setting.execution.fused_activation else 4
-    kept = tensors * inner_bytes(setting, part)
+    model = setting.model
+    kept = activation_of(setting).kept * inner_bytes(setting, part)
     if model.experts and part.has_experts:
         # A token is copied to each of its experts. Unless the activation applies the router's
         # weight, each answer is kept to be weighted.
         copies = 1 if setting.execution.fused_activation else 2
+        copies += setting.execution.keeps_sorted_answers
         kept += copies * setting.routed_rows * model.hidden * setting.width
-        kept += setting.stream_tokens * (model.hidden + 2 * model.experts.count) * 4
+        routing = 2 * model.experts.count + model.hidden * setting.execution.router_keeps_fp32
+        kept += setting.stream_tokens * routing * FP32_BYTES
     return kept

@@ -13,10 +13,10 @@ CHECKED_ON = (
     "left out of the fit"
 )
 MEASURED_ERROR = {
-    "time_mean": 0.026,
-    "time_worst": 0.072,
-    "memory_mean": 0.001,
-    "memory_worst": 0.002,
+    "time_mean": 0.027,
+    "time_worst": 0.083,
+    "memory_mean": 0.002,
+    "memory_worst": 0.009,
 }
 """As `python -m benchmarks.estimate` reports them. A test fails if they are stale."""
 
@@ -29,10 +29,10 @@ _RUNS: dict[Kind, str] = {
 }
 RANGE_SHARE = 0.9
 RANGES: dict[Kind, tuple[float, float]] = {
-    "checked": (0.95, 1.06),
-    "dense": (0.84, 1.47),
-    "dense_megatron": (0.85, 1.13),
-    "experts": (0.85, 1.2),
+    "checked": (0.96, 1.07),
+    "dense": (0.81, 1.47),
+    "dense_megatron": (0.9, 1.09),
+    "experts": (0.84, 1.18),
 }
 """Measured over estimated seconds, for that share of the runs of each kind, whose model or device
 was left out of the fit. A test fails if they are stale."""

@@ -15,7 +15,7 @@ class Dispatch(NamedTuple):
 
 def dispatch(setting: Setting, ranks: Group) -> Dispatch:
     """If the routing is even. `ranks` are those of ep."""
-    token_bytes = setting.workload.model.hidden * setting.width
+    token_bytes = setting.model.hidden * setting.width
     rows = setting.routed_rows * token_bytes
     fused = setting.execution.fused_dispatch
     # Rows are sorted by expert and back. A plain all-to-all needs that on both of its sides.
@@ -27,7 +27,7 @@ def dispatch(setting: Setting, ranks: Group) -> Dispatch:
 
 def _fused_exchange(setting: Setting, ranks: Group) -> float:
     """A token crosses the network once for each node, and the links once for each device."""
-    model = setting.workload.model
+    model = setting.model
     experts = model.experts
     if experts is None or ranks.size == 1:
         return 0.0

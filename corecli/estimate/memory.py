@@ -39,10 +39,11 @@ class Memory:
         return {kind: round(total[kind]) for kind in KINDS if round(total[kind])}
 
     @property
-    def spare(self) -> float:
+    def spare(self) -> int:
         """What the head's rank may need besides, with another loss kernel."""
         head = self.setting.parts[0][-1]
-        return activations.logits(self.setting, head) * self.setting.execution.spare_logit_bytes
+        logits = activations.logits(self.setting, head)
+        return round(logits * self.setting.execution.spare_logit_bytes)
 
     @cached_property
     def _held(self) -> list[dict[str, float]]:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from bench_specs import Execution, LoraSpec, ModelSpec, TensorInfo, Workload
 from bench_specs.tensors import layer_tensors, with_adapters
 from bench_specs.update_rules import AdamW
+from corecli.models.counting.likeness import likeness
 from corecli.models.counting.sizes import Size, part_sizes
 
 FP32_BYTES = 4
@@ -69,6 +70,11 @@ class Setting:
         multiple = self.execution.vocab_multiple
         pipelined = workload.pp > 1
         return _parts(workload.model, workload.lora, workload.tp, workload.ep, pipelined, multiple)
+
+    @cached_property
+    def model(self) -> ModelSpec:
+        """As the formulas see it."""
+        return likeness(self.workload.model)
 
     @cached_property
     def width(self) -> int:
@@ -135,11 +141,16 @@ class Setting:
 
     def shards(self, routed: bool) -> int:
         """The devices that share one copy of whatever is sharded."""
+        return self._shards[routed]
+
+    @cached_property
+    def _shards(self) -> tuple[int, int]:
+        """Of the weights outside the routed experts, and of those in them."""
         if self.execution.sharding_stage == 0:
-            return 1
+            return 1, 1
         dense = self.replicas(routed=False)
         copies = dense // min(self.execution.shard_size or dense, dense)
-        return max(1, self.replicas(routed) // copies)
+        return dense // copies, max(1, self.replicas(routed=True) // copies)
 
     @property
     def reduces_every_micro_batch(self) -> bool:

@@ -74,7 +74,9 @@ class Passes:
             # Gathered weights are copied out of one buffer, and gradients into one.
             copy = 2 * part.size * self.setting.width / self.rates.memory
             forward["elementwise"] += copy
-            backward["elementwise"] += 2 * copy
+            reduced = part.dense + part.routed
+            reduced *= self.setting.width + self.setting.execution.reduce_bytes
+            backward["elementwise"] += copy + reduced / self.rates.memory
         for seconds in (forward, backward):
             for cause in ("elementwise", "loss"):
                 seconds[cause] *= self.setting.execution.elementwise_cost
@@ -103,7 +105,7 @@ class Passes:
     def _recomputed_modules(self, part: Part) -> Seconds:
         setting = self.setting
         modules = setting.execution.recomputed_modules
-        model = setting.workload.model
+        model = setting.model
         again: Seconds = defaultdict(float)
         unused: Seconds = defaultdict(float)
         products = []
@@ -178,7 +180,8 @@ class Passes:
         forward["matmul"] += self._matmul((rows, outputs, inputs), count, width, recipe)
         backward["matmul"] += self._matmul((rows, inputs, outputs), count, width, recipe)
         if recipe:
-            each = count * recipe.cast_bytes / self.rates.memory
+            # Only the weight's gradient needs the transposed copy, of one byte.
+            each = count * (recipe.cast_bytes - product.frozen) / self.rates.memory
             casts_weight = not (setting.keeps_fp8 or setting.has_fp8_parameters)
             forward["elementwise"] += each * inputs * (rows + outputs * casts_weight)
             backward["elementwise"] += each * outputs * rows
@@ -225,15 +228,14 @@ class Passes:
         self._attention(part, forward, backward)
         # Two norms and two residual sums, the activation, and the rotation of queries and keys.
         stream = activations.stream_bytes(setting) * (2 * self._norm_traffic + 6)
-        gated = setting.workload.model.family != "gpt2"
-        passes = (3 if execution.fused_activation else 5) if gated else 2
+        passes = activations.activation_of(setting).traffic
         traffic = stream + passes * activations.inner_bytes(setting, part) + self._rotation_traffic
         traffic *= activations.traced_share(setting, part)
         forward["elementwise"] += traffic / self.rates.memory
         backward["elementwise"] += 1.7 * traffic / self.rates.memory
         # Attention and the MLP each gather their input and scatter their output. Routed experts
         # are whole, and need neither.
-        experts = setting.workload.model.experts
+        experts = setting.model.experts
         blocks = 1 if experts and part.has_experts and not experts.shared else 2
         overlaps = execution.overlaps_tp and self.rates.asynchronous
         gather = self._tp_gather
@@ -286,7 +288,7 @@ class Passes:
                 2 * ring, _FUSED_BACKWARD * attention, self.rates.asynchronous
             )
             return
-        model = workload.model
+        model = setting.model
         queries_and_output = model.heads * (model.head_dim + model.value_dim) / workload.tp
         sent = queries_and_output * setting.tokens * setting.width
         sent += keys_and_values * activations.key_value_copies(setting)
@@ -330,7 +332,7 @@ class Passes:
         operators = _OPERATORS[part.kind] + _ADAPTER_OPERATORS * len(part.adapted)
         if workload.tp > 1:
             operators += 4 * _COLLECTIVE_OPERATORS
-        if part.kind == "layer" and workload.model.latent_attention:
+        if part.kind == "layer" and self.setting.model.latent_attention:
             operators += _LATENT_OPERATORS
         if self._recipe:
             operators += _CAST_OPERATORS * sum(each.is_projection for each in part.products)
@@ -342,7 +344,7 @@ class Passes:
 
     @property
     def _whole_stream(self) -> float:
-        return self.setting.tokens * self.setting.workload.model.hidden * self.setting.width
+        return self.setting.tokens * self.setting.model.hidden * self.setting.width
 
     @cached_property
     def _tp_gather(self) -> float:
@@ -357,7 +359,7 @@ class Passes:
     def _rotation_traffic(self) -> float:
         """With the copies that lay the heads out for attention."""
         setting = self.setting
-        model = setting.workload.model
+        model = setting.model
         heads = model.heads + (model.heads if model.latent_attention else model.kv_heads)
         size = setting.tokens * heads * model.head_dim / setting.workload.tp * setting.width
         fused = setting.execution.fused_norms and setting.execution.fused_rotation

@@ -7,33 +7,37 @@ from bench_specs import Hardware, InputError, Precision
 from bench_specs.precision import PRECISIONS
 
 # `python -m benchmarks.estimate` fits these to the measured tables.
-MEMORY_EFFICIENCY = 0.66
+MEMORY_EFFICIENCY = 0.68
 """The share of the memory's bandwidth that memory-bound operators reach."""
-BLOCKING_EFFICIENCY = 0.86
+BLOCKING_EFFICIENCY = 0.93
 """Of a long transfer's rate, the share that the collectives within a layer reach."""
-WAIT_SECONDS = 16.7e-6
+WAIT_SECONDS = 17.6e-6
 """What each of those costs whatever its size, to start and to wait for the slowest rank."""
-HOP_SECONDS = 12.4e-6
+HOP_SECONDS = 11.8e-6
 """What each step of a ring adds to a collective, whatever its size."""
-OPERATOR_SECONDS = 8.1e-6
+OPERATOR_SECONDS = 9.2e-6
 """The host's time to start one operator, with the framework's own code around it."""
-TAIL_OUTPUTS = 330
+TAIL_OUTPUTS = 730
 """A product's last wave of tiles leaves cores idle, as if it had this many more outputs for each
 TFLOP/s of the device's peak."""
 
-FP8_EFFICIENCY = 0.99
+FP8_EFFICIENCY = 0.94
 """The share of its peak that an fp8 product sustains, over that of a bf16 product."""
-SOFTWARE_SCALES_EFFICIENCY = 0.79
+SOFTWARE_SCALES_EFFICIENCY = 0.80
 """What is left of that where the kernel applies a recipe's scales itself."""
-SDPA_EFFICIENCY = 0.58
+SDPA_EFFICIENCY = 0.59
 """torch's SDPA over the vendor's own attention, on the generations that have fp8."""
-DISPATCH_EFFICIENCY = 0.68
+DISPATCH_EFFICIENCY = 0.72
 """The share of a link's bandwidth that DeepEP and HybridEP reach."""
-NETWORK_EFFICIENCY = 0.77
+NETWORK_EFFICIENCY = 0.79
 """The share of the network's bandwidth that a long transfer reaches."""
-TP_OVERLAP = 0.65
-EXPERT_OVERLAP = 0.79
+TP_OVERLAP = 0.68
+EXPERT_OVERLAP = 0.81
 """The shares of tp's and of ep's traffic that are hidden, where those are overlapped."""
+
+REPLICA_OVERLAP = 0.46
+"""The same for the replicas' weights and gradients. Their collectives last long, and hold cores
+that the products would use."""
 
 # These are not fitted.
 FP32_EFFICIENCY = 0.8
@@ -70,6 +74,7 @@ class Rates:
     wait_seconds: float = 0.0
     tp_overlap: float = TP_OVERLAP
     expert_overlap: float = EXPERT_OVERLAP
+    replica_overlap: float = REPLICA_OVERLAP
 
     @classmethod
     def of(cls, hardware: Hardware, precision: Precision) -> Self:

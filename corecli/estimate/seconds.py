@@ -44,8 +44,8 @@ def part_seconds(passes: Passes, part: Part) -> PartSeconds:
     return seconds
 
 
-def layout_costs(passes: Passes, distinct: list[PartSeconds]) -> LayoutCosts:
-    costs = [each.cost for each in distinct]
+def layout_costs(passes: Passes, costs: list[PartCost]) -> LayoutCosts:
+    """From those of the distinct parts."""
     embedding, *inner, head = (costs[index] for index in passes.setting.parts[1])
     layers = passes.setting.workload.model.layers
     return LayoutCosts(
@@ -54,8 +54,8 @@ def layout_costs(passes: Passes, distinct: list[PartSeconds]) -> LayoutCosts:
         layers=tuple(inner[:layers]),
         head=head,
         mtp_layers=tuple(inner[layers:]),
-        transfer=_transfer(passes, costs[1].forward),
-        overhead=_overhead(passes),
+        transfer=transfer_seconds(passes, costs[1].forward),
+        overhead=overhead_seconds(passes),
     )
 
 
@@ -92,8 +92,9 @@ def _replica_traffic(
     hides_weights = execution.overlaps_weights and passes.rates.asynchronous
     hides_gradients = execution.overlaps_gradients and passes.rates.asynchronous
     stage = execution.sharding_stage
+    hidden = passes.rates.replica_overlap
     gathering = seconds.forward if setting.gathers_every_micro_batch else seconds.once
-    gathering["dp"] += exposed(gather, forward, hides_weights)
+    gathering["dp"] += exposed(gather, forward, hides_weights, hidden)
     in_backward = 0.0
     if stage == 3 and execution.keeps_gathered == "layer" and part.kind == "layer":
         in_backward += gather
@@ -102,8 +103,9 @@ def _replica_traffic(
         each_time = scatter if stage else across_copies
         in_backward += each_time
         at_the_end -= each_time
-    seconds.backward["dp"] += exposed(in_backward, backward, hides_gradients)
-    seconds.once["dp"] += exposed(at_the_end, max(0, backward - in_backward), hides_gradients)
+    seconds.backward["dp"] += exposed(in_backward, backward, hides_gradients, hidden)
+    unused = max(0, backward - in_backward)
+    seconds.once["dp"] += exposed(at_the_end, unused, hides_gradients, hidden)
 
 
 def _update(passes: Passes, part: Part, once: Seconds) -> None:
@@ -144,7 +146,7 @@ def _update_traffic(setting: Setting) -> int:
     return traffic
 
 
-def _transfer(passes: Passes, layer_forward: float) -> float:
+def transfer_seconds(passes: Passes, layer_forward: float) -> float:
     setting = passes.setting
     workload = setting.workload
     if workload.pp == 1:
@@ -157,7 +159,7 @@ def _transfer(passes: Passes, layer_forward: float) -> float:
     return sending + _TRANSFER_OPERATORS * passes.rates.operator_seconds
 
 
-def _overhead(passes: Passes) -> float:
+def overhead_seconds(passes: Passes) -> float:
     """The sums of the loss and the gradient norm over all ranks, and the step's own code."""
     everyone = passes.group(passes.setting.workload.devices, 1)
     return 2 * everyone.all_reduce(0) + _STEP_OPERATORS * passes.rates.operator_seconds

@@ -1,12 +1,14 @@
 """A workload's estimated step on a cluster. Each figure is worked out when first asked for."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from bench_specs import Breakdown, Execution, LayoutCosts, PipelineLayout, Workload
+from bench_specs import Breakdown, Execution, LayoutCosts, PartCost, PipelineLayout, Workload
 from corecli.estimate.cluster import GIB, Cluster
 from corecli.estimate.filling import (
     Filling,
@@ -18,8 +20,14 @@ from corecli.estimate.filling import (
 from corecli.estimate.memory import Memory
 from corecli.estimate.parts import Setting
 from corecli.estimate.passes import Passes
-from corecli.estimate.seconds import PartSeconds, layout_costs, part_seconds
-from corecli.layout.chain import Chain, Cuts, running
+from corecli.estimate.seconds import (
+    PartSeconds,
+    layout_costs,
+    overhead_seconds,
+    part_seconds,
+    transfer_seconds,
+)
+from corecli.layout.chain import Chain, Cuts
 from corecli.layout.execution import execution_of
 from corecli.layout.memory import Footprint
 from corecli.layout.schedule import Floats, Pipeline
@@ -109,14 +117,14 @@ class Estimate:
 
     @cached_property
     def costs(self) -> LayoutCosts:
-        return layout_costs(self._passes, self._seconds)
+        return layout_costs(self._passes, self._part_costs)
 
     @cached_property
     def chain(self) -> Chain:
-        """For the layout planner, bounded by `memory_limit`."""
-        return Chain(
-            self.costs, self._pipeline_of(self._typical.number), self.footprint, self.memory_limit
-        )
+        """For the layout planner. It takes just those layouts under which the estimate `fits`."""
+        *rest, head = self.footprint.state
+        needed = replace(self.footprint, state=(*rest, head + self._memory.spare))
+        return Chain(self.costs, self._pipeline_of(self._typical.number), needed, self.room)
 
     @cached_property
     def rank_memory_bytes(self) -> list[int]:
@@ -124,7 +132,7 @@ class Estimate:
         state = self.pipeline.by_rank(self._by_stage(self.footprint.state))[0]
         return [int(each) for each in state + self._moments.max(axis=1) + self.footprint.working]
 
-    @property
+    @cached_property
     def peak_memory_bytes(self) -> int:
         return max(self.rank_memory_bytes)
 
@@ -133,21 +141,26 @@ class Estimate:
         """The fullest rank's peak by kind."""
         rank = self.rank_memory_bytes.index(self.peak_memory_bytes)
         counts = self.pipeline.in_flight[rank, self._moments[rank].argmax()]
-        stages = [self._places(stage) for stage in self._stages_of(rank)]
+        stages = [range(*self._spans[stage]) for stage in self._stages_of(rank)]
         places = [place for stage in stages for place in stage]
         in_flight = [count for stage, count in zip(stages, counts, strict=True) for _ in stage]
         return self._memory.by_kind(places, in_flight)
 
     @cached_property
-    def memory_limit(self) -> float:
-        """The allocated peak that still fits, with room left for all that is not allocated."""
+    def room(self) -> float:
+        """What a rank may allocate, with room left for all that is not allocated."""
         workload = self.workload
         outside = CONTEXT_BYTES
         if self.cluster.device != "cpu":
             axes = sum(size > 1 for axis, size in workload.axes.items() if axis != "vpp")
             outside += axes * COMMUNICATOR_BYTES
-        usable = (self.cluster.capacity(workload) - outside) / (1 + FRAGMENTATION)
-        return max(0.0, usable - self._memory.spare)
+        return max(0.0, self.cluster.capacity(workload) - outside) / (1 + FRAGMENTATION)
+
+    @cached_property
+    def memory_limit(self) -> float:
+        """The peak that still fits. The head's rank may need more than its own peak."""
+        beyond_peak = self.rank_memory_bytes[-1] + self._memory.spare - self.peak_memory_bytes
+        return max(0.0, self.room - max(0, beyond_peak))
 
     @property
     def fits(self) -> bool:
@@ -163,19 +176,30 @@ class Estimate:
     @cached_property
     def least_seconds(self) -> float:
         """No layout's step is shorter: the mean rank's work, without any waiting."""
-        workload = self.workload
-        counts = Counter(self._setting.parts[1])
         total = 0.0
-        for index, seconds in enumerate(self._seconds):
-            cost = seconds.cost
+        for cost, count in self._counted_costs:
             passes = self._typical.number * (cost.forward + cost.backward)
-            total += counts[index] * (passes + cost.optimizer)
-        return total / workload.pp
+            total += count * (passes + cost.optimizer)
+        return total / self.workload.pp
+
+    @cached_property
+    def least_step(self) -> float:
+        """A closer bound: some rank has the mean load, and some its share of whole layers."""
+        workload = self.workload
+        if workload.pp == 1:
+            return self.step_seconds
+        loads = [(cost.forward + cost.backward, count) for cost, count in self._counted_costs]
+        whole = max(math.ceil(count / workload.pp) * load for load, count in loads)
+        busiest = max(whole, sum(count * load for load, count in loads) / workload.pp)
+        transfer = transfer_seconds(self._passes, self._part_costs[1].forward)
+        passes = workload.micro_batches * (busiest + (2 * workload.vpp - 1) * transfer)
+        update = sum(count * cost.optimizer for cost, count in self._counted_costs) / workload.pp
+        return passes + update + overhead_seconds(self._passes)
 
     @cached_property
     def step_seconds(self) -> float:
         if self.workload.pp == 1:
-            return self.least_seconds + self.costs.overhead
+            return self.least_seconds + overhead_seconds(self._passes)
         return float(self.step_times(self._cuts)[0])
 
     def step_times(self, cuts: Cuts) -> Floats:
@@ -266,13 +290,28 @@ class Estimate:
         return [part_seconds(self._passes, part) for part in self._setting.parts[0]]
 
     @cached_property
-    def _cuts(self) -> Cuts:
+    def _part_costs(self) -> list[PartCost]:
+        return [each.cost for each in self._seconds]
+
+    @cached_property
+    def _counted_costs(self) -> list[tuple[PartCost, int]]:
+        """Each distinct part's, with how many places it stands at."""
+        places = self._setting.parts[1]
+        return [(cost, places.count(index)) for index, cost in enumerate(self._part_costs)]
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        """The places of each stage's parts, from the first to one past the last."""
         stages = self.layout.stages
         sizes = (each.embedding + len(each.layers) + each.mtp_layers + each.head for each in stages)
-        return np.array([[0, *sizes]]).cumsum(axis=1)
+        return list(pairwise(accumulate(sizes, initial=0)))
+
+    @property
+    def _cuts(self) -> Cuts:
+        return np.array([[0, *(end for _, end in self._spans)]])
 
     def _by_stage(self, per_part: tuple[int, ...]) -> Floats:
-        return np.diff(running(per_part)[self._cuts])
+        return np.array([[sum(per_part[start:end]) for start, end in self._spans]], float)
 
     @cached_property
     def _moments(self) -> Floats:
@@ -284,6 +323,3 @@ class Estimate:
 
     def _stages_of(self, rank: int) -> range:
         return range(rank, self.pipeline.stages, self.pipeline.pp)
-
-    def _places(self, stage: int) -> range:
-        return range(self._cuts[0, stage], self._cuts[0, stage + 1])

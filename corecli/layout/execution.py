@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from bench_specs import Execution, Job, PipelineLayout, Workload
+from corecli.models.counting.likeness import likeness
 from corecli.plugins.manager import get_plugins
 from corecli.workload.job import framework_options
 
-TRANSFORMERS_NORM_BYTES = 4 + 2
+_TRANSFORMERS_NORM_BYTES = 4 + 2
 """In bf16, its RMSNorm keeps the input in fp32, and the normalised input in bf16."""
 _TEXTBOOK = Execution(fused_attention=False, dropout=True, temporaries=False)
 """With no framework named: the transformer whose memory Korthikanti et al. count."""
@@ -29,13 +30,22 @@ def execution_of(workload: Workload, device: str, layout: PipelineLayout) -> Exe
     model = workload.model
     if model.implementation == "bench" or "transformers" not in framework.modes:
         return execution
-    # transformers' classes are made of plain operators.
+    fused_attention = model.trace is None or model.trace.fused_attention
+    return as_in_transformers(replace(execution, fused_attention=fused_attention), workload)
+
+
+def as_in_transformers(execution: Execution, workload: Workload) -> Execution:
+    """With the layers of transformers' classes, which are made of plain operators."""
+    model = likeness(workload.model)
     return replace(
         execution,
         fused_norms=model.family == "gpt2",
-        unfused_norm_bytes=TRANSFORMERS_NORM_BYTES if workload.arithmetic.is_mixed else 8,
+        unfused_norm_bytes=_TRANSFORMERS_NORM_BYTES if workload.arithmetic.is_mixed else 8,
         fused_activation=False,
-        fused_attention=model.trace is None or model.trace.fused_attention,
+        composed_gelu=True,
+        keeps_sorted_answers=True,
+        # Only DeepSeek's router and its kin compute in fp32.
+        router_keeps_fp32=model.latent_attention is not None,
     )
 
 

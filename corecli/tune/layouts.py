@@ -1,8 +1,7 @@
-"""A pipelined setting's best layout, and a bound on its step that needs no layout."""
+"""A pipelined setting's best layout, and what can be told of it without one."""
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,24 +17,11 @@ MOST_LAYOUTS_TRIED = 500
 """Up to so many, every layout is simulated; beyond, the even one and the planner's."""
 
 
-def least_step(estimate: Estimate) -> float:
-    """No layout is faster: some rank has the mean load, and some its share of whole layers."""
-    workload = estimate.workload
-    if workload.pp == 1:
-        return estimate.step_seconds
-    loads = [part.forward + part.backward for part in estimate.chain.parts]
-    whole = max(math.ceil(count / workload.pp) * load for load, count in Counter(loads).items())
-    busiest = max(whole, sum(loads) / workload.pp)
-    receiving = (2 * workload.vpp - 1) * estimate.costs.transfer
-    update = sum(part.optimizer for part in estimate.chain.parts) / workload.pp
-    return workload.micro_batches * (busiest + receiving) + update + estimate.costs.overhead
-
-
 def likely_step(estimate: Estimate) -> float:
     """`least_step`, and the time that a balanced pipeline takes to fill and drain."""
     workload = estimate.workload
     stage = estimate.least_seconds / workload.micro_batches / workload.vpp
-    return least_step(estimate) + (workload.pp - 1) * stage
+    return estimate.least_step + (workload.pp - 1) * stage
 
 
 def may_fit(estimate: Estimate) -> bool:
@@ -44,7 +30,7 @@ def may_fit(estimate: Estimate) -> bool:
         return estimate.fits
     held = estimate.footprint
     mean = (sum(held.state) + sum(held.activations) / estimate.workload.vpp) / estimate.workload.pp
-    return mean + held.working <= estimate.memory_limit
+    return mean + held.working <= estimate.room
 
 
 def best_layout(

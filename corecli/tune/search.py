@@ -9,7 +9,7 @@ from typing import Any
 from bench_specs import PipelineLayout
 from corecli.estimate.step import Estimate
 from corecli.layout.chain import TIE
-from corecli.tune.layouts import best_layout, least_step, may_fit
+from corecli.tune.layouts import best_layout, may_fit
 from corecli.tune.refusals import Rules
 from corecli.tune.space import Point, Space
 from corecli.tune.survey import Seen, Survey, fullness
@@ -78,7 +78,7 @@ def search(
     for seen in sorted(survey.seen):
         workload = seen.estimate.workload
         to_beat = leaders.to_beat(seen) * (1 + TIE)
-        if not may_fit(seen.estimate) or least_step(seen.estimate) > to_beat:
+        if not may_fit(seen.estimate) or seen.estimate.least_step > to_beat:
             continue
         if workload.vpp > 1:  # A plain pipeline is quick to plan, and may fit where no other does.
             if stages_left <= 0 and (to_beat < math.inf or not seen.estimate.fits):
@@ -102,7 +102,7 @@ def _improve_winner(leaders: "_Leaders", survey: Survey, rules: Rules) -> None:
         for seen in sorted(survey.visit(winner.space, winner.space.neighbours(winner.point, None))):
             if seen.point == winner.point or not may_fit(seen.estimate):
                 continue
-            if least_step(seen.estimate) >= to_beat:
+            if seen.estimate.least_step >= to_beat:
                 continue
             accepts = partial(_accepts, rules, seen)
             estimate = best_layout(seen.estimate, accepts, to_beat, winner.estimate.layout)

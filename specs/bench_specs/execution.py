@@ -81,12 +81,22 @@ class Execution:
     """What an unfused norm keeps for each element."""
     fused_activation: bool = True
     """Whether a gated MLP's activation keeps only its inputs."""
+    composed_gelu: bool = False
+    """Whether GELU's tanh approximation is written out in plain operators."""
+    keeps_sorted_answers: bool = False
+    """Whether the experts' answers are kept in the experts' order as well as in the tokens'."""
     keeps_unrotated: bool = False
     """Whether the values are a view of one projection, which keeps its queries and keys alive."""
+    copies_latent_values: bool = False
+    """Whether latent attention's values are copied. A view of them keeps the plain keys alive."""
+    router_keeps_fp32: bool = True
+    """Whether a router keeps an fp32 copy of its input. If not, it casts the input in each pass."""
     fused_accumulation: bool = False
     """Whether a product adds its weight's gradient straight into the stored one."""
     recomputation_stops_early: bool = False
     """Whether recomputing a layer leaves out its last product, whose output no gradient needs."""
+    keeps_last_product: bool = True
+    """Whether `per_op` keeps that output all the same. A compiler sees that nothing reads it."""
     recomputed_modules: frozenset[str] = frozenset()
     """What is recomputed though the workload's `recompute` is not `full`, by Megatron's names:
     `layernorm`, `mla_up_proj`, `moe_act`, `moe` and `mlp`."""

@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks import measured_tables, published_runs
 from corecli.estimate.checked import MEASURED_ERROR, RANGES, unchecked
-from corecli.estimate.step import Estimate
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +28,7 @@ def a100(samples):
 
 
 def in_use(rows):
-    return [Estimate(row.workload, row.cluster).step_seconds for row in rows]
+    return [row.estimate.step_seconds for row in rows]
 
 
 def test_the_constants_in_use_reproduce_the_rows_that_they_were_fitted_to(study, b200):
@@ -42,7 +41,7 @@ def test_the_constants_in_use_reproduce_the_rows_that_they_were_fitted_to(study,
 
 
 def test_every_b200_row_is_of_a_checked_kind(b200):
-    assert [unchecked(Estimate(row.workload, row.cluster)) for row in b200] == [[]] * 22
+    assert [unchecked(row.estimate) for row in b200] == [[]] * 22
 
 
 def test_the_order_of_the_a100_sweeps(study, a100):
@@ -60,10 +59,14 @@ def tables(study, samples):
 def test_the_published_runs_fit_and_are_reproduced(study, tables):
     """As above, these rows were in the fit."""
     rows = tables.published
-    assert sum(Estimate(row.workload, row.cluster).fits for row in rows) >= 0.9 * len(rows)
+    assert sum(row.estimate.fits for row in rows) >= 0.9 * len(rows)
     seconds = in_use(rows)
     assert fmean(study.time_errors(rows, seconds, "dense")) < 0.10
     assert fmean(study.time_errors(rows, seconds, "experts")) < 0.12
+
+
+def test_the_published_runs_fit_even_where_no_single_modules_are_recomputed(study, tables):
+    assert study.fitting_without_modules(tables.published) >= 0.9 * len(tables.published)
 
 
 def test_a_run_that_ran_out_of_memory_is_tight_or_does_not_fit(samples):
@@ -79,6 +82,9 @@ def test_the_quoted_errors_are_those_of_rows_left_out(study, tables):
     assert errors["time_mean"] < 0.04
     assert errors["time_worst"] < 0.10
     assert pytest.approx(errors, abs=0.001) == MEASURED_ERROR
+    for held_out in (tables.by_model, tables.by_device):
+        assert fmean(study.time_errors(tables.published, held_out, "dense")) < 0.10
+        assert fmean(study.time_errors(tables.published, held_out, "experts")) < 0.25
     for kind, ends in tables.ranges().items():
         assert RANGES[kind] == pytest.approx(ends, abs=0.011)
 

@@ -77,6 +77,9 @@ def test_per_op_lies_between_no_recomputation_and_full():
     kept = 32 * 4096 * 2 * (4 * 4096 + 1024 + 14336)
     saved = found[1].memory["activations"] - found[2].memory["activations"]
     assert saved == kept - 32 * 4096 * 2 * 4096
+    # No gradient needs down's output, so a compiled layer does not keep it.
+    compiled = estimate({"recompute": "per_op", "fsdp.compile": True}, "fsdp")
+    assert found[1].memory["activations"] - compiled.memory["activations"] == 32 * 4096 * 2 * 4096
 
 
 @pytest.mark.parametrize(
@@ -127,6 +130,15 @@ def test_an_expert_is_not_split_by_tp():
     experts = 32 * 8 * 3 * 4096 * 14336
     expected = 2 * (experts / 2 + (46_702_792_704 - experts) / 2)
     assert estimate(keys).memory["weights"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_only_the_heads_rank_needs_room_for_a_copy_of_the_logits():
+    copy = 4096 * 128_256 * 4
+    whole = estimate({}, "megatron")
+    assert whole.room - whole.memory_limit == pytest.approx(copy)
+    pipelined = estimate({"dp": 2, "pp": 4, "global_batch": 16}, "megatron")
+    assert pipelined.rank_memory_bytes[0] > pipelined.rank_memory_bytes[-1] + copy
+    assert pipelined.memory_limit == pipelined.room
 
 
 def test_fitting_leaves_room_beside_the_allocated_peak():

@@ -22,6 +22,8 @@ BASE = {
     "micro_batch": 1,
 }
 EXPERTS = {"model.name": "qwen3-30b-a3b", "model.experts.count": 16, "dp": 4, "ep": 4}
+LATENT = {"model.name": "deepseek-v3", "model.experts.count": 16, "model.mtp_layers": 0}
+LATENT |= {"model.experts.dense_layers": 1, "dp": 8, "ep": 8}
 GATHERED = {"fsdp.gradient_sync": "last", "fsdp.reshard_after_forward": False}
 CASES = {
     "megatron-one-rank": {},
@@ -31,6 +33,7 @@ CASES = {
     "megatron-recomputed": {"dp": 8, "recompute": "full", "seq_len": 2048},
     "megatron-unfused": {"dp": 8, "megatron.attention": "unfused", "seq_len": 4096},
     "megatron-experts": EXPERTS,
+    "megatron-latent": LATENT,
     "megatron-lora": {"lora.rank": 16},
     "fsdp-one-rank": {},
     "fsdp-sharded": {"dp": 8},

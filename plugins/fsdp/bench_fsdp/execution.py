@@ -44,6 +44,7 @@ def execution(job: FsdpJob) -> Execution:
         fp8_experts=False,
         sdpa=True,
         recomputation_stops_early=True,
+        keeps_last_product=not (compiled_layers and workload.model.routed_experts is None),
         fused_norms=job.device.kind != "cpu" or compiled_layers or workload.model.family == "gpt2",
         fused_rotation=compiled_layers,
         fused_activation=bool(compiles(job)) and workload.model.routed_experts is None,

@@ -37,6 +37,8 @@ def execution(job: Job[MegatronOptions]) -> Execution:
         fused_norms=job.device.kind != "cpu" or job.workload.model.family == "gpt2",
         fused_activation=fused,
         keeps_unrotated=not engine,
+        copies_latent_values=True,
+        router_keeps_fp32=False,
         fused_accumulation=engine and fused,
         vocab_multiple=choices.vocab_multiple,
         logit_bytes=2 if in_place else 4,

@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from bench_specs.kit.any_model.building import hidden_states, layer_list, logits_of
@@ -88,6 +89,10 @@ class Tracer(TorchDispatchMode):
         first = self._traced_layers[index]
         if first == index:
             self._place = index
+            # All of the layers share what they are given besides the states, such as RoPE's angles.
+            for each in tree_leaves((arguments, named)):
+                if isinstance(each, Tensor) and not each.requires_grad:
+                    self._kept.setdefault(_storage(each), each)
             self._outputs[index] = forward(*arguments, **named)
             self._place = AFTER
             return self._outputs[index]
