@@ -1,5 +1,6 @@
 """`bench tune`."""
 
+import gc
 import re
 import shlex
 from collections.abc import Sequence
@@ -82,6 +83,7 @@ def tune(
     from corecli.tune.question import make_question, planned_for
     from corecli.tune.workload_file import check_output
 
+    gc.set_threshold(100_000)  # A search keeps nearly every object that it makes.
     sizes = _sizes(devices)
     budget = Budget.parse(tokens, price)
     for_one_size = {"--top": top, "--measure": measure, "--output": output, "--format": syntax}

@@ -101,6 +101,7 @@ class Space:
         levels = [level for level in _RECOMPUTE if level != "per_op" or has_per_op]
         self._recomputations = [self.fixed["recompute"]] if "recompute" in self.fixed else levels
         self._choices: dict[Grid, list[Options]] = {}
+        self._likest: dict[tuple[Grid, Options], list[Options]] = {}
         self._script_names: set[str] = set()
 
     def workload(self, point: Point) -> Workload:
@@ -214,13 +215,16 @@ class Space:
         """With each key at the nearest value that its grid allows; the likest options first."""
         grid = point.grid
         point = point._replace(
-            vpp=_around(point.vpp, self._virtual_stages(grid))[0],
-            ep=_around(point.ep, self._expert_ranks(grid))[0],
-            micro_batch=_around(point.micro_batch, self._micro_batches(grid))[0],
+            vpp=_closest(point.vpp, self._virtual_stages(grid)),
+            ep=_closest(point.ep, self._expert_ranks(grid)),
+            micro_batch=_closest(point.micro_batch, self._micro_batches(grid)),
             recompute=self.fixed.get("recompute", point.recompute),
         )
-        ordered = sorted(self.choices(grid), key=lambda each: len({*each} ^ {*point.options}))
-        return (point._replace(options=options) for options in ordered)
+        if (grid, point.options) not in self._likest:
+            self._likest[grid, point.options] = sorted(
+                self.choices(grid), key=lambda each: len({*each} ^ {*point.options})
+            )
+        return (point._replace(options=options) for options in self._likest[grid, point.options])
 
     def _micro_batches(self, grid: Grid) -> list[int]:
         return self._kept("micro_batch", divisors(self.base.global_batch // grid.dp))
@@ -235,11 +239,17 @@ class Space:
         return self._kept("ep", divisors(math.gcd(count, self.devices // grid.pp)))
 
     def _kept(self, key: str, values: Sequence[Any]) -> list[Any]:
-        return [value for value in values if self.fixed.get(key, value) == value]
+        if key not in self.fixed:
+            return list(values)
+        return [value for value in values if value == self.fixed[key]]
 
 
 def _distance(first: int, second: int) -> float:
     return abs(math.log(first / second))
+
+
+def _closest(value: int, values: Sequence[int]) -> int:
+    return value if value in values else _around(value, values)[0]
 
 
 def _around(value: int, values: Sequence[int]) -> list[int]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from bench_specs import InputError, PipelineLayout
+from benchmarks.published_runs import published_rows
 from corecli.estimate.cluster import find_cluster
 from corecli.estimate.step import Estimate
 from corecli.plugins.manager import get_plugins
@@ -156,3 +157,29 @@ def test_no_change_of_one_option_beats_the_winner_of_a_short_search():
     winner = question.answer(1, Effort(whole=0, settings=100, stages=10)).best[0]
     fastest = min(other.step_seconds for other in one_change(winner))
     assert fastest == pytest.approx(winner.estimate.step_seconds, 1e-8)
+
+
+@pytest.mark.full
+def test_the_winner_is_as_fast_as_nvidias_own_setting_for_each_llama(samples):
+    pytest.importorskip("bench_megatron")
+    rows = [
+        row
+        for row in published_rows(samples / "measured")[0]
+        if row.group.startswith("llama") and row.workload.frameworks == ("megatron",)
+        if row.cluster.name.startswith("NVIDIA")
+    ]
+    assert len(rows) > 40
+    winners = {}
+    for row in rows:
+        own = Estimate(row.workload, row.cluster)
+        work = {"model", "seq_len", "global_batch", "precision", "fp8", "lora"}
+        keys = row.workload.model_dump(include=work, exclude_none=True)
+        request = merged(keys, {"framework": "megatron", "megatron.reduce_dtype": "bf16"})
+        asked = (str(keys), own.workload.devices, row.cluster.name)
+        if asked not in winners:
+            question = make_question(request, own.workload.devices, row.cluster, None, False)
+            winner = question.answer(1).best[0]
+            winners[asked] = winner.estimate.step_seconds
+            fastest = min(other.step_seconds for other in one_change(winner))
+            assert fastest == pytest.approx(winners[asked], 1e-8), winner.settings
+        assert winners[asked] <= own.step_seconds * (1 + 1e-8), asked
