@@ -88,6 +88,8 @@ def _transformers(job: FsdpJob) -> Iterator[str]:
         yield "fsdp.wrap size: transformers' layers may read a module's weights without calling it."
     if options.compile is True:
         yield "fsdp.compile true applies only to bench's own layers; use fusions."
+    if options.sequence_parallel:
+        yield "fsdp.sequence_parallel: transformers' tp plans leave the sequence whole."
     tensors = model_tensors(job.workload.model, job.workload.lora).values()
     if options.strategy == "fsdp1" and any(tensor.frozen for tensor in tensors):
         yield "fsdp1 cannot flatten this model's untrained weights with the others; use fsdp2."
@@ -107,6 +109,8 @@ def _tensor_parallel(job: FsdpJob) -> Iterator[str]:
             "for plain replicas use fsdp.strategy=hsdp with fsdp.shard_size=1."
         )
     model = workload.model
+    if model.trace:
+        return  # What tp must divide follows from the model's own plan, which the core has checked.
     sizes = ["heads"]
     if not model.latent_attention:
         sizes.append("kv_heads")

@@ -1,23 +1,17 @@
 """Tensor and sequence parallelism with DTensor. Between modules, activations are plain tensors."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
-
-from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
     RowwiseParallel,
     SequenceParallel,
-    loss_parallel,
     parallelize_module,
 )
 
+from bench_specs.kit.torch_tensor_parallel import sum_gradient_over_ranks
 from bench_specs.torch_model import MixtureOfExperts, StackedWeight, Transformer
 
 
@@ -53,7 +47,7 @@ def split_tensors(model: Transformer, mesh: DeviceMesh, sequence_parallel: bool)
     for path, module in model.named_modules():
         name = path.rpartition(".")[2]
         if name == "rotary_key":
-            module.register_forward_hook(partial(_sum_gradient_over_ranks, mesh))
+            module.register_forward_hook(lambda _m, _i, key: sum_gradient_over_ranks(mesh, key))
         elif name in styles and not isinstance(module, MixtureOfExperts | StackedWeight):
             parallelize_module(module, mesh, styles[name], src_data_rank=None)
     model.tie()
@@ -67,26 +61,3 @@ def await_embedding(model: Transformer) -> None:
     """
     if model.tok_embeddings is not None:
         model.tok_embeddings.register_forward_hook(lambda _module, _inputs, output: output.clone())
-
-
-def _sum_gradient_over_ranks(
-    mesh: DeviceMesh, _module: nn.Module, _inputs: Any, output: Tensor
-) -> Tensor:
-    """For a tensor that all ranks have, and that each uses for only its own heads."""
-    replicated = DTensor.from_local(output, mesh, [Replicate()], run_check=False)
-    return replicated.to_local(grad_placements=[Partial()])
-
-
-@contextmanager
-def tensor_parallel_step(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    """Surrounds a step's passes: keeps the logits split, then shards each gradient as its weight.
-
-    An embedding's gradient comes whole, and a sequence-parallel norm's as one rank's term of a sum.
-    FSDP2, where it is on, redistributes both by itself.
-    """
-    with loss_parallel():
-        yield
-    for parameter in parameters:
-        weight: Any = parameter
-        if isinstance(weight.grad, DTensor) and weight.grad.placements != weight.placements:
-            weight.grad = weight.grad.redistribute(placements=weight.placements)

@@ -243,7 +243,7 @@ class FsdpTrainer:
     def _tensor_parallel(self) -> AbstractContextManager[None]:
         if self._job.workload.tp == 1:
             return nullcontext()
-        from bench_fsdp.tensor_parallel import tensor_parallel_step
+        from bench_specs.kit.torch_tensor_parallel import tensor_parallel_step
 
         return tensor_parallel_step(self._optimizers.parameters)
 

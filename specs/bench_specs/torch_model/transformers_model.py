@@ -21,6 +21,7 @@ from bench_specs.torch_model.balancing import Balancing
 from bench_specs.torch_model.context_parallel import SequenceShard
 from bench_specs.torch_model.names import find_parameter, is_unstacked
 from bench_specs.torch_model.transformer import Transformer, summed_loss
+from bench_specs.torch_shards import local_tensor
 from bench_specs.torch_support import DTYPES
 from bench_specs.weights import Weights
 from bench_specs.workload import Workload
@@ -99,8 +100,7 @@ class TransformersModel(Transformer):
                 parameter.data = parameter.data.to(DTYPES[self.workload.precision])
 
     def tie(self) -> None:
-        for name, first in self._ties.items():
-            building.set_tensor(self.library, name, self.library.get_parameter(first))
+        building.tie(self.library, self._ties)
 
     def load_buffers(self, weights: Weights) -> None:
         """They keep their own dtypes: casting the model would round RoPE's frequencies."""
@@ -115,7 +115,7 @@ class TransformersModel(Transformer):
         casting = torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext()
         with casting, self._watching(x):
             logits = building.logits_of(self.library, x)
-        return self.loss(logits, labels)
+        return local_tensor(self.loss(logits, labels))
 
     @contextmanager
     def _watching(self, tokens: Tensor) -> Iterator[None]:

@@ -15,7 +15,11 @@ def build_stage_module(
     job = context.job
     model = make_model(job.workload, stage, grid.device, grid.context_group)
     model.balancing.averaged_over = replicas(job.workload)
-    if job.workload.tp > 1:
+    if job.workload.tp > 1 and job.workload.model.implementation == "transformers":
+        from bench_specs.kit.any_model.splitting import split_by_plan
+
+        split_by_plan(model.library, grid.mesh["tp"])
+    elif job.workload.tp > 1:
         from bench_fsdp.tensor_parallel import await_embedding, split_tensors
 
         split_tensors(model, grid.mesh["tp"], job.options.sequence_parallel)

@@ -37,11 +37,18 @@ def make_config(keys: dict[str, Any]) -> Any:
 
 
 def model_class(config: Any) -> Any:
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnsupportedError(
-            f"transformers has no causal language model of the type {config.model_type}"
-        )
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    """A multimodal model's class for text alone may be listed under the whole model's config."""
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in classes:
+        return classes[type(config)]
+    whole = config.model_type.removesuffix("_text_model")
+    if whole in transformers.CONFIG_MAPPING:
+        found = classes.get(transformers.CONFIG_MAPPING[whole], None)
+        if found and found.config_class is type(config):
+            return found
+    raise UnsupportedError(
+        f"transformers has no causal language model of the type {config.model_type}"
+    )
 
 
 def build(keys: dict[str, Any], dtype: torch.dtype = torch.float32) -> Any:
@@ -90,6 +97,12 @@ def tied_names(model: nn.Module) -> dict[str, str]:
     first = {parameter: name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[parameter] for name, parameter in every if name != first[parameter]}
+
+
+def tie(model: nn.Module, ties: dict[str, str]) -> None:
+    """Restore what `tied_names` found. Whatever replaces parameters undoes it."""
+    for name, first in ties.items():
+        set_tensor(model, name, model.get_parameter(first))
 
 
 @torch.no_grad()

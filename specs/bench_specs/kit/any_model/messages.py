@@ -17,6 +17,8 @@ class Question(Document):
     """New values for any of the model's `layers`, `vocab` and `max_positions`."""
     checkpoint: list[str] = []
     """If its safetensors files are given, the question is only where they hold each tensor."""
+    tp: bool = False
+    """Whether the question is only how far the model's own plan can split it."""
 
 
 class Answer(Document):
@@ -25,5 +27,9 @@ class Answer(Document):
     """Those of a `ModelSpec`, but for its name."""
     noise: dict[str, tuple[float, float]] = {}
     """The mean and the standard deviation of each seeded parameter that is not among `places`."""
+    largest_tp: int | None = None
+    """Any tp that divides it can split the layers by the model's own plan."""
+    why_no_tp: str | None = None
+    """It has no plan, or one that changes its training."""
     places: dict[str, tuple[str, str]] = {}
     """The file and the key of each stored tensor. The file may be `VALUES_FILE`."""

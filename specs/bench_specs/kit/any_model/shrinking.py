@@ -17,7 +17,19 @@ _MOST_PARAMETERS = 50_000_000
 _FEWEST_LAYERS = 2
 _MOST_POSITIONS = 8192
 """Of a model that may have a table of them."""
-_UNSTATED = {"num_key_value_heads": HEADS, "head_dim": HEAD_DIM, "num_experts_per_tok": VISITED}
+_UNSTATED = {
+    "num_key_value_heads": HEADS,
+    "head_dim": HEAD_DIM,
+    "default_language": "en_XX",
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": VISITED,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": HEAD_DIM,
+    "indexer_budget": REACH,
+    "indexer_compress_ratio": 4,
+}
 """Some of transformers' default configs leave these out, though their classes need them."""
 
 
@@ -45,11 +57,14 @@ def _rules(head_dim: int, keys: Keys) -> dict[str, Callable[[Any], Any]]:
         r".*(key_value|key|kv)_(n_)?heads|(.*_)?(n|o|num)_groups?|num_expert_group": lambda value: (
             min(value, 2)
         ),
+        r"index_num_heads": lambda value: min(value, 2),
         r".*_heads?": lambda _: HEADS,
         r"num_experts_per_tok(en)?|top_k_experts|moe_(top_?)?k": lambda v: min(v, VISITED),
         r"(moe_)?(num_local|n_routed|num)_experts": lambda value: min(value, EXPERTS),
         r"topk_group": lambda _: 1,
-        r"sliding_window|.*window_size|(.*_)?chunk_size|index_topk": lambda v: min(v, REACH),
+        r"sliding_window|.*window_size|(.*_)?chunk_size|index_topk|indexer_budget": lambda v: min(
+            v, REACH
+        ),
         r"heavily_compressed_attention": lambda value: min(value, REACH),
         r"n_positions": lambda value: min(value, _MOST_POSITIONS),
     }

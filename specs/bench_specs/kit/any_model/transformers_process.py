@@ -21,6 +21,7 @@ from bench_specs.kit.any_model.describing import describe, first_line
 from bench_specs.kit.any_model.messages import ANSWER_FILE, VALUES_FILE, Answer, Question
 from bench_specs.kit.any_model.seeding import find_seeding
 from bench_specs.kit.any_model.shrinking import shrunk_configs
+from bench_specs.kit.any_model.tp_plans import largest_tp
 from bench_specs.kit.any_model.trial import Trial, Untrainable, run_trial
 
 _MOST_LAYERS = 1000
@@ -37,6 +38,8 @@ def answer(question: Question) -> tuple[Answer, dict[str, Tensor]]:
         return Answer(places=places), converted
     if max(question.changes.get("layers", 0), _stated_layers(keys)) > _MOST_LAYERS:
         raise UnsupportedError(f"it has more than {_MOST_LAYERS:,} layers")
+    if question.tp:
+        return _answer_on_tp(keys), {}
     trial = problem = None
     if question.shrink:
         keys, trial = _shrunk(keys)
@@ -55,6 +58,18 @@ def answer(question: Question) -> tuple[Answer, dict[str, Tensor]]:
     fields = describe(keys, trial, problem)
     fields["left_out"] = left_out or None
     return Answer(fields=fields, noise=seeding.noise), seeding.values
+
+
+def _answer_on_tp(keys: Keys) -> Answer:
+    from bench_specs.kit.any_model.split_trial import try_plan
+
+    found = Answer()
+    try:
+        found.largest_tp = largest_tp(building.build(keys))
+        try_plan(_shrunk(keys)[0])
+    except UnsupportedError as refusal:
+        found.why_no_tp = str(refusal)
+    return found
 
 
 def _stated_layers(keys: Keys) -> int:

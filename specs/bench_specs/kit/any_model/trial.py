@@ -41,23 +41,27 @@ def seeded_model(keys: dict[str, Any]) -> Any:
             mean, std = seeding.noise[name]
             values = torch.empty(parameter.shape).uniform_(-(3**0.5), 3**0.5) * std + mean
         building.set_tensor(model, name, nn.Parameter(values, parameter.requires_grad))
-    for name, first in ties.items():
-        building.set_tensor(model, name, model.get_parameter(first))
+    building.tie(model, ties)
     return model
+
+
+def random_tokens(model: Any) -> Tensor:
+    length = min(_LENGTH, max(0, getattr(model.config, "max_position_embeddings", 0)) or _LENGTH)
+    return torch.randint(model.config.vocab_size, (_ROWS, length + 1))
 
 
 def run_trial(keys: dict[str, Any]) -> Trial:
     """Raises for a model that bench could not train or check."""
     model = seeded_model(keys)
-    length = min(_LENGTH, max(0, getattr(model.config, "max_position_embeddings", 0)) or _LENGTH)
-    tokens = torch.randint(model.config.vocab_size, (_ROWS, length + 1))
+    tokens = random_tokens(model)
+    length = tokens.shape[1] - 1
     tokens[1, : length // 2] = tokens[0, : length // 2]
     calls: list[nn.Module] = []
     layers = building.layer_list(model)[1]
     for layer in layers:
         layer.register_forward_hook(lambda module, *_: calls.append(module))
 
-    logits, gradients = _backward(model, tokens)
+    logits, gradients = backward(model, tokens)
     if calls != list(layers):
         raise Untrainable("its forward pass does not run each layer once, in order")
     ours, theirs = logits[:, : length // 2]
@@ -67,13 +71,14 @@ def run_trial(keys: dict[str, Any]) -> Trial:
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += parameter * torch.empty_like(parameter).uniform_(-_NUDGE, _NUDGE)
-    _, nudged = _backward(model, tokens)
+    _, nudged = backward(model, tokens)
     moves = [(nudged[name] - each).norm() / each.norm() for name, each in gradients.items()]
     untrained = {name for name, _ in model.named_parameters()} - gradients.keys()
     return Trial(untrained, torch.stack(moves).nanmedian().item() / _NUDGE)
 
 
-def _backward(model: Any, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def backward(model: Any, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The logits, and the gradient of each parameter that got one."""
     model.zero_grad()
     logits = building.logits_of(model, tokens[:, :-1].contiguous())
     loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
