@@ -1,6 +1,7 @@
 """Every framework against a bare transformers loop, paired; then what the harness costs.
 
-    python -m benchmarks.speed [reference] [compiled] [dp2] [two-threads] [gpt2] [harness]
+    python -m benchmarks.speed [reference] [compiled] [dp2] [two-threads] [gpt2] [classes]
+                               [harness]
 
 Needs two quiet cores, a C++ compiler and the `dev` extra. About 25 minutes.
 """
@@ -40,12 +41,17 @@ _GATHERED_ONCE = {"fsdp.gradient_sync": "last"} | dict.fromkeys(
 )
 SCALING = DEFAULTS | {f"{name}, dp 2": keys | _DP2 for name, keys in DEFAULTS.items()}
 SCALING["fsdp, dp 2, gathered once a step"] = {"framework": "fsdp"} | _DP2 | _GATHERED_ONCE
+SAME_CLASS = {
+    "transformers loop": LOOP,
+    "fsdp, transformers' class": {"framework": "fsdp", "model.implementation": "transformers"},
+}
 PARTS = {
     "reference": ("reference", DEFAULTS),
     "compiled": ("reference", COMPILED),
     "dp2": ("reference", SCALING),
     "two-threads": ("two-threads", DEFAULTS),
     "gpt2": ("gpt2", DEFAULTS),
+    "classes": ("reference", SAME_CLASS),
 }
 
 

@@ -97,7 +97,7 @@ def _size_warnings(
     if not held_out and samples < _samples(workload, held_out):
         yield CodedWarning(
             "data_repeats",
-            f"{name} holds {samples} samples, so they repeat from step "
+            f"{name} holds too few samples ({samples}), so they repeat from step "
             f"{samples // workload.global_batch + 1}; give more data to avoid that.",
         )
 

@@ -30,7 +30,7 @@ from corecli.util.output import stderr
 _MOST_LAYERS = 6
 _MOST_STEPS = 15
 _KEPT = {
-    *("frameworks", "seq_len", "micro_batch", "precision", "device"),
+    *("frameworks", "seq_len", "micro_batch", "precision", "fp8", "device", "env"),
     *("recompute", "launcher", "nodes", "step_timeout", "optimizer", "plugins"),
     *("keep_memory", "pin_cores", "start_timeout"),
     *(axis for axis in AXES if axis not in ("pp", "vpp")),

@@ -43,4 +43,4 @@ def test_a_tokenizer_may_serve_the_held_out_data_alone(prepare):
 def test_repeating_the_data_is_a_warning(prepare):
     assert not prepare("a.npy", global_batch=2, steps=2).warnings
     (warning,) = prepare("a.npy", global_batch=2, steps=3).warnings
-    assert "holds 4 samples, so they repeat from step 3" in warning
+    assert "holds too few samples (4), so they repeat from step 3" in warning

@@ -78,6 +78,18 @@ def profile_of_experts(bench_in, tmp_path_factory):
 
 
 @pytest.mark.full
+def test_a_profile_times_the_code_and_the_recipe_that_the_run_has(bench):
+    (bench.folder / "own").mkdir()
+    seen = bench.folder / "seen"
+    (bench.folder / "own/sitecustomize.py").write_text(f"open({str(seen)!r}, 'w')")
+    plan = "plan --model llama-tiny --seq-len 16 --pp 2 -f fsdp --cost profile"
+    layout(bench, f"{plan} --set env.PYTHONPATH={bench.folder / 'own'}")
+    assert seen.exists()
+    said = layout(bench, f"{plan} --precision fp8 --set fp8.recipe=delayed", code=2).stderr
+    assert "lacks fp8.recipe delayed" in said
+
+
+@pytest.mark.full
 def test_a_profile_times_dense_and_expert_layers_apart(profile_of_experts):
     bench, plan = profile_of_experts
     *dense, experts = json.loads((bench.folder / "saved.json").read_text())["layers"]

@@ -75,9 +75,10 @@ def train(case, audit):
     timer = PhaseTimer(SimpleNamespace(mark=stand_ins.nothing))
     weights = BlankWeights(workload.model, workload.lora)
     trainer = framework.trainer(TrainerContext(job, rank, weights, timer))
-    audit.peak_bytes = 0  # Until now, a model without weights has counted too.
+    loading_peak = audit.peak_bytes
+    audit.peak_bytes = 0  # Until now, one of our own models has counted before it had weights.
     built = trainer.describe()
-    report = {"layers": built.layers, "experts": built.experts}
+    report = {"layers": built.layers, "experts": built.experts, "loading_peak_bytes": loading_peak}
     if experts := workload.model.experts:
         split = workload.cp * (workload.tp if built.settings.get("sequence_parallel") else 1)
         audit.routed_rows = workload.micro_batch * workload.seq_len // split * experts.active
@@ -122,7 +123,13 @@ def run_case(case):
 
         build(json.loads(config))  # transformers cannot be imported under the stand-ins.
     audit = Audit()
+    if case["framework"] == "deepspeed":
+        from tests.meta import deepspeed_stand_ins
+
+        deepspeed_stand_ins.install(audit)
     stand_ins.install(audit)
+    if config:
+        stand_ins.ignore_unloaded_weights(audit)
     if case["planted"]:
         getattr(planted, case["planted"])()
     names = stand_ins.CudaNames(audit) if case["framework"] == "megatron" else nullcontext()

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from bench_fsdp import grid as fsdp_grid
 from bench_megatron import trainer as megatron_trainer
+from bench_specs.torch_shards import local_tensor
 
 META = torch.device("meta")
 
@@ -29,7 +30,7 @@ def nothing(*args, **kwargs):
 
 def install(audit):
     for module in (fsdp_grid, megatron_trainer):
-        module.join_ranks = _join_ranks
+        module.join_ranks = join_ranks
     _patch_tensors(audit)
     _patch_for_megatron(audit)
     _patch_for_fsdp(audit)
@@ -37,7 +38,28 @@ def install(audit):
     functional.rms_norm = _rms_norm_as_on_cuda
 
 
-def _join_ranks(context):
+def ignore_weights(audit, model):
+    for tensor in (*model.parameters(), *model.buffers()):
+        audit.ignore(local_tensor(tensor.detach()).untyped_storage())
+    audit.peak_bytes = 0
+    return model
+
+
+def ignore_unloaded_weights(audit):
+    """A real run, too, builds and splits transformers' class on the meta device, at no cost."""
+    from bench_specs.kit.any_model import building, splitting
+
+    build, split = building.build, splitting.split_by_plan
+
+    def split_without_memory(model, mesh):
+        split(model, mesh)
+        ignore_weights(audit, model)
+
+    building.build = lambda keys: ignore_weights(audit, build(keys))
+    splitting.split_by_plan = split_without_memory
+
+
+def join_ranks(context):
     rank = context.rank
     dist.init_process_group(
         "cpu:fake,meta:fake", rank=rank.rank, world_size=rank.world_size, store=FakeStore()

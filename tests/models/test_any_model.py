@@ -134,6 +134,14 @@ def test_zero_3_loads_a_layer_at_a_time(bench, plugin_path):
 
 
 @pytest.mark.full
+def test_a_sensitive_model_is_not_accused_as_its_honest_runs_drift_apart(bench):
+    """With an ordinary model's limits, these two runs are a mismatch."""
+    common = shrunk(bench, "gemma4", "-f", "fsdp", "--steps", 20)
+    found = verdict(bench, bench.run(*common), bench.run(*common, "--micro-batch", 1))
+    assert found["same_work"] == "verified", found
+
+
+@pytest.mark.full
 def test_a_sensitive_model_is_neither_accused_nor_verified_in_bf16(bench):
     common = shrunk(bench, "gemma4", "-f", "fsdp")
     found = verdict(bench, bench.run(*common), bench.run(*common, "--precision", "bf16"))

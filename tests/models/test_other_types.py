@@ -93,6 +93,12 @@ def test_sparse_attention_has_flops_only_while_it_chooses_every_key(bench, seq_l
     assert ("sparse or compressed" in figures.get("note", "")) != known
 
 
+def test_compressed_attention_has_no_flops(bench):
+    figures = counted(bench, {"model_type": "deepseek_v4"}, "--shrink", "--seq-len", 64)
+    assert "flops_per_token" not in figures
+    assert "sparse or compressed" in figures["note"]
+
+
 def test_a_depthwise_convolution_costs_its_own_weights(bench):
     """A layer of LFM2 has one of 3 weights for each channel. torch's counter ignores the groups."""
     keys = {"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "conv"]}

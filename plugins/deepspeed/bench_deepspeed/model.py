@@ -70,9 +70,10 @@ def _load_and_partition_any_class(
     A layer is always gathered whole, since it may read a module's weights without calling it.
     """
     paths = {module: path for path, module in model.named_modules()}
+    unloaded = set(model.parameters())
     for unit in (*model.layers.values(), model):
         for name, parameter in list(unit.named_parameters(paths[unit])):
-            if parameter.is_meta:
+            if parameter in unloaded:
                 real = torch.empty_like(parameter, device=model.device)
                 fill(real, name, weights)
                 path, _, last = name.rpartition(".")

@@ -43,7 +43,7 @@ def model_class(config: Any) -> Any:
         return classes[type(config)]
     whole = config.model_type.removesuffix("_text_model")
     if whole in transformers.CONFIG_MAPPING:
-        found = classes.get(transformers.CONFIG_MAPPING[whole], None)
+        found: Any = classes.get(transformers.CONFIG_MAPPING[whole], None)
         if found and found.config_class is type(config):
             return found
     raise UnsupportedError(

@@ -62,10 +62,8 @@ def _rules(head_dim: int, keys: Keys) -> dict[str, Callable[[Any], Any]]:
         r"num_experts_per_tok(en)?|top_k_experts|moe_(top_?)?k": lambda v: min(v, VISITED),
         r"(moe_)?(num_local|n_routed|num)_experts": lambda value: min(value, EXPERTS),
         r"topk_group": lambda _: 1,
-        r"sliding_window|.*window_size|(.*_)?chunk_size|index_topk|indexer_budget": lambda v: min(
-            v, REACH
-        ),
-        r"heavily_compressed_attention": lambda value: min(value, REACH),
+        r"sliding_window|.*window_size|(.*_)?chunk_size|index_topk": lambda v: min(v, REACH),
+        r"heavily_compressed_attention|indexer_budget": lambda value: min(value, REACH),
         r"n_positions": lambda value: min(value, _MOST_POSITIONS),
     }
 

@@ -31,7 +31,7 @@ def try_plan(keys: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         other = os.fork()
         try:
-            store = dist.FileStore(f"{folder}/store", _RANKS)
+            store = dist.FileStore(f"{folder}/store", _RANKS)  # type: ignore[attr-defined]
             dist.init_process_group("gloo", store=store, rank=int(not other), world_size=_RANKS)
             changed = _changed_gradients(keys)
         except Exception as error:
