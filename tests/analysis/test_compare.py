@@ -211,3 +211,20 @@ def test_markdown_has_a_row_for_each_run_and_one_bad_run_fails_the_gate(bench):
         "| 2.00 GiB (+100.0%) | verified (curves only) | fail |",
     ]
     assert lines[-1].startswith("- gate: fail: The speed ratio is 0.792 to 0.808")
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "gate"),
+    [
+        ("passed", "unchecked", "undecided"),
+        ("passed", "passed", "pass"),
+        ("unchecked", "unchecked", "pass"),
+    ],
+)
+def test_a_change_that_blinds_the_audit_does_not_pass(tmp_path, baseline, candidate, gate):
+    def audited(status):
+        return {"audit": {"status": status, "checks": {"labels": {"status": status}}}}
+
+    found = judged(tmp_path, SLOWDOWN, audited(candidate), audited(baseline))
+    assert found.gate == gate
+    assert ("could check nothing" in str(found.gate_reasons)) == (gate == "undecided")

@@ -36,6 +36,15 @@ def losses(bench, result):
     return [step["loss"] for step in bench.steps(result)]
 
 
+def assert_trains_evaluates_and_resumes(bench, baseline, run):
+    found = verdict(bench, baseline, run)
+    assert found["same_work"] == "verified", found
+    assert bench.steps(run)[-1]["eval_loss"] == pytest.approx(
+        bench.steps(baseline)[-1]["eval_loss"], abs=0.02
+    )
+    assert losses(bench, bench.run("--resume", run["path"])) == losses(bench, run)
+
+
 @pytest.mark.full(but=["qwen3_5_moe", "gemma4", "deepseek_v32"])
 @pytest.mark.parametrize("model_type", TYPES)
 def test_fsdp_and_deepspeed_do_the_work_of_a_plain_loop(bench, monkeypatch, model_type):
@@ -106,12 +115,7 @@ def test_each_mode_trains_evaluates_and_resumes(bench, flags):
     )
     baseline = bench.run("-f", "fsdp", *common)
     run = bench.run(*flags.split(), *common, "--dp", 2, "--checkpoint-every", 3)
-    found = verdict(bench, baseline, run)
-    assert found["same_work"] == "verified", found
-    assert bench.steps(run)[-1]["eval_loss"] == pytest.approx(
-        bench.steps(baseline)[-1]["eval_loss"], abs=0.02
-    )
-    assert losses(bench, bench.run("--resume", run["path"])) == losses(bench, run)
+    assert_trains_evaluates_and_resumes(bench, baseline, run)
 
 
 @pytest.mark.full

@@ -2,7 +2,13 @@
 
 import pytest
 
-from tests.models.test_any_model import SMALL, losses, shrunk, verdict
+from tests.models.test_any_model import (
+    SMALL,
+    assert_trains_evaluates_and_resumes,
+    losses,
+    shrunk,
+    verdict,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -47,12 +53,7 @@ def test_tp_runs_with_the_other_modes_and_resumes(bench, flags):
     common = shrunk(bench, "qwen3_5_moe", "--eval-every", 5, "--micro-batch", 1, **keys)
     baseline = bench.run("-f", "fsdp", *common)
     run = bench.run("-f", "fsdp", *common, "--tp", 2, *flags.split(), "--checkpoint-every", 3)
-    found = verdict(bench, baseline, run)
-    assert found["same_work"] == "verified", found
-    assert bench.steps(run)[-1]["eval_loss"] == pytest.approx(
-        bench.steps(baseline)[-1]["eval_loss"], abs=0.02
-    )
-    assert losses(bench, bench.run("--resume", run["path"])) == losses(bench, run)
+    assert_trains_evaluates_and_resumes(bench, baseline, run)
 
 
 @pytest.mark.full

@@ -115,3 +115,9 @@ def test_a_failed_fp8_check_is_a_mismatch(page):
     assert "failed its fp8 check: its scale is stale" in text(page.locator("#headline li"))
     assert "step 1, layer 1" in text(page.locator("#mismatches h3"))
     assert column(page, ".speed") == [""]
+
+
+def test_the_newest_audit_comes_first(page):
+    cards = page.locator("#audits .card").all()
+    scripts = ("train.py", "good.py", "split.py")
+    assert all(script in text(card) for script, card in zip(scripts, cards, strict=True))
