@@ -3,6 +3,7 @@ import math
 import pytest
 
 from bench_specs import InputError
+from bench_specs.audit import CHECKS
 from corecli.analysis.compare import compare
 from corecli.analysis.gate import Gate, make_gate
 from corecli.analysis.speed_ratio import ONE_PROCESS
@@ -223,7 +224,8 @@ def test_markdown_has_a_row_for_each_run_and_one_bad_run_fails_the_gate(bench):
 )
 def test_a_change_that_blinds_the_audit_does_not_pass(tmp_path, baseline, candidate, gate):
     def audited(status):
-        return {"audit": {"status": status, "checks": {"labels": {"status": status}}}}
+        checks = {name: {"status": status} for name in CHECKS}
+        return {"audit": {"status": status, "checks": checks}}
 
     found = judged(tmp_path, SLOWDOWN, audited(candidate), audited(baseline))
     assert found.gate == gate

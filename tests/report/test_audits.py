@@ -118,6 +118,7 @@ def test_a_failed_fp8_check_is_a_mismatch(page):
 
 
 def test_the_newest_audit_comes_first(page):
-    cards = page.locator("#audits .card").all()
-    scripts = ("train.py", "good.py", "split.py")
-    assert all(script in text(card) for script, card in zip(scripts, cards, strict=True))
+    page.locator("#headline").get_by_role("button", name="split.py").click()
+    newer, older = page.locator("#audits .card h3").all_inner_texts()
+    assert "train.py" in newer
+    assert "split.py" in older
