@@ -10,7 +10,7 @@ from tests.support.environments import new_environment, pip
 from tests.support.processes import need
 
 pytestmark = pytest.mark.slow
-PLUGINS = ("megatron", "paddle", "fsdp", "deepspeed")
+PLUGINS = ("megatron", "paddle", "fsdp", "deepspeed", "watch")
 SHORT = ("--steps", 5, "--seq-len", 16)
 
 
@@ -36,8 +36,14 @@ def installed(bench, wheels):
     return make
 
 
-def test_the_main_job_runs_from_wheels(bench, installed):
-    installed("all", PLUGINS)
+def assert_watch_finds_the_examples_bug(bench, python):
+    script = shutil.copy(ROOT / "examples/train.py", bench.folder)
+    audit = bench("watch", "--steps", 4, "--json", "--", python, script, code=3).json["audit"]
+    assert audit["checks"]["loss_weights"]["status"] == "failed"
+
+
+def test_the_main_jobs_run_from_wheels(bench, installed):
+    assert_watch_finds_the_examples_bug(bench, installed("all", PLUGINS))
     assert bench("run", "-f", "all", *SHORT).stdout.count("verified") == 4
 
 
@@ -58,11 +64,11 @@ def test_each_framework_in_an_environment_of_its_own(bench, installed):
 
 
 @pytest.mark.full
-def test_deepspeed_installs_from_a_git_url(bench):
+def test_deepspeed_and_watch_install_from_a_git_url(bench):
     """The repository is a copy of the working tree, so that uncommitted changes are tested too."""
     need("git", hint="install git")
     repository = bench.folder / "repository"
-    for part in ("corecli", "specs", "plugins/deepspeed"):
+    for part in ("corecli", "specs", "plugins/deepspeed", "plugins/watch"):
         shutil.copytree(ROOT / part, repository / part, ignore=shutil.ignore_patterns("*.pyc"))
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, repository)
@@ -70,14 +76,17 @@ def test_deepspeed_installs_from_a_git_url(bench):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
         subprocess.run([*git, *arguments], check=True, capture_output=True)
     url = f"git+file://localhost{repository}"
-    plugin = f"bench-deepspeed @ {url}#subdirectory=plugins/deepspeed"
+    plugins = [
+        f"bench-{name} @ {url}#subdirectory=plugins/{name}" for name in ("deepspeed", "watch")
+    ]
     python = new_environment(bench.folder / "environment")
-    pip("--python", python, "install", f"bench-core @ {url}", plugin)
+    pip("--python", python, "install", f"bench-core @ {url}", *plugins)
     shutil.rmtree(repository)
     bench.program = python.with_name("bench")
     bench.env.pop("PYTHONPATH", None)
     (result,) = bench("run", "-f", "all", *SHORT, "--json").documents
     assert (result["framework"]["name"], result["status"]) == ("deepspeed", "ok")
+    assert_watch_finds_the_examples_bug(bench, python)
 
 
 def test_the_core_alone_plans_compares_reports_and_scaffolds(bench, installed):
