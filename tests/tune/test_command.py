@@ -189,10 +189,11 @@ def test_megatron_lm_accepts_the_printed_arguments(bench):
             bench, f"{ON_GPUS} --global-batch 64 {flags} --devices {devices} --format megatron"
         )
         commands.append((devices, [*shlex.split(printed.stdout), "--data-path", "tokens"]))
+    paths = os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")]))
     validation = subprocess.run(
         [sys.executable, "-c", VALIDATE_FOR_A_GPU],
         input=json.dumps(commands),
-        env=bench.env | {"PYTHONPATH": checkout, "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
+        env=bench.env | {"PYTHONPATH": paths, "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
         capture_output=True,
         text=True,
     )
