@@ -79,6 +79,8 @@ class Cluster:
         if hardware is None:
             rates = cpu_rates(workload.ranks_per_node, workload.threads)
         else:
+            if workload.fp8 and workload.fp8.recipe == "mxfp8" and not hardware.has_mxfp8:
+                raise InputError(f"{hardware.name} has no MXFP8 products; use another fp8.recipe.")
             peak = self.peak_tflops(workload)
             if peak and workload.precision not in hardware.tflops:
                 tflops = {workload.arithmetic.base: peak} | hardware.tflops

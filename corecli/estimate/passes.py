@@ -237,7 +237,9 @@ class Passes:
         # are whole, and need neither.
         experts = setting.model.experts
         blocks = 1 if experts and part.has_experts and not experts.shared else 2
-        overlaps = execution.overlaps_tp and self.rates.asynchronous
+        # The overlap writes straight into the other ranks' memory, which only the links allow.
+        within_node = setting.workload.tp <= self.node_size
+        overlaps = execution.overlaps_tp and within_node and self.rates.asynchronous
         gather = self._tp_gather
         if setting.keeps_fp8 and execution.sequence_parallel:  # An input is cast before it is sent.
             gather = self.group(setting.workload.tp, 1).gather(self._whole_stream / setting.width)

@@ -22,6 +22,8 @@ class Hardware(Spec):
     """The `--device` that it is."""
     tflops: dict[Precision, Figure] = {}
     """The dense peak at each precision. Default: from bench's table of peaks, by name."""
+    has_mxfp8: bool = True
+    """Whether its fp8 products can scale by blocks of 32, as `fp8.recipe=mxfp8` needs."""
     memory_gib: Figure
     """As the driver reports it."""
     memory_bandwidth: Figure

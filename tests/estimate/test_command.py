@@ -131,6 +131,7 @@ def test_a_file_or_a_plugin_adds_a_device(bench, plugin_path):
         ("--device-name B200 --device cpu", "NVIDIA B200 is no cpu device"),
         ("--device-name B200 --dp 8 --nodes 2 --devices-per-node 8", "leave one of them out"),
         ("--device-name A100 --precision fp8", "no fp8 peak for NVIDIA A100"),
+        ("--device-name H200 --precision fp8 --set fp8.recipe=mxfp8", "H200 has no MXFP8"),
         ("--device-name B200 --price 2", "add --tokens"),
         ("--device-name B200 --tokens 1T --price nan", "is no price"),
         ("--device-name B200 --tokens 1,5T", "is no number of tokens"),

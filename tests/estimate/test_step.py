@@ -97,6 +97,16 @@ def test_each_option_for_experts_shortens_its_own_cause(option, cause):
     assert faster.causes["matmul"] == plain.causes["matmul"]
 
 
+@pytest.mark.parametrize(("node", "helps"), [(8, True), (4, False)])
+def test_tp_is_overlapped_only_within_a_node(node, helps):
+    keys = {"dp": 1, "tp": 8, "megatron.sequence_parallel": True}
+    plain, overlapped = (
+        estimate(keys | {"megatron.tp_comm_overlap": on}, "megatron", devices_per_node=node)
+        for on in (False, True)
+    )
+    assert (overlapped.step_seconds < plain.step_seconds) == helps
+
+
 def test_a_rack_of_nvlink_spans_hosts():
     keys = {"model.name": "qwen3-30b-a3b", "dp": 32, "ep": 32}
     rack = estimate(keys, device="GB200")

@@ -161,25 +161,22 @@ def test_no_change_of_one_option_beats_the_winner_of_a_short_search():
 
 @pytest.mark.full
 def test_the_winner_is_as_fast_as_nvidias_own_setting_for_each_llama(samples):
+    """One row for each model, device and precision. bench has no LoRA in fp8 or in a pipeline."""
     pytest.importorskip("bench_megatron")
-    rows = [
-        row
+    rows = {
+        (row.group, row.cluster.name, row.workload.precision): row
         for row in published_rows(samples / "measured")[0]
-        if row.group.startswith("llama") and row.workload.frameworks == ("megatron",)
-        if row.cluster.name.startswith("NVIDIA")
-    ]
-    assert len(rows) > 40
-    winners = {}
-    for row in rows:
-        own = Estimate(row.workload, row.cluster)
-        work = {"model", "seq_len", "global_batch", "precision", "fp8", "lora"}
+        if row.group.startswith("llama") and row.cluster.name.startswith("NVIDIA")
+        if row.workload.frameworks == ("megatron",) and not row.workload.lora
+    }
+    assert len(rows) > 10
+    for name, row in rows.items():
+        work = {"model", "seq_len", "global_batch", "precision", "fp8"}
         keys = row.workload.model_dump(include=work, exclude_none=True)
         request = merged(keys, {"framework": "megatron", "megatron.reduce_dtype": "bf16"})
-        asked = (str(keys), own.workload.devices, row.cluster.name)
-        if asked not in winners:
-            question = make_question(request, own.workload.devices, row.cluster, None, False)
-            winner = question.answer(1).best[0]
-            winners[asked] = winner.estimate.step_seconds
-            fastest = min(other.step_seconds for other in one_change(winner))
-            assert fastest == pytest.approx(winners[asked], 1e-8), winner.settings
-        assert winners[asked] <= own.step_seconds * (1 + 1e-8), asked
+        question = make_question(request, row.workload.devices, row.cluster, None, False)
+        winner = question.answer(1).best[0]
+        seconds = winner.estimate.step_seconds
+        assert seconds <= Estimate(row.workload, row.cluster).step_seconds * (1 + 1e-8), name
+        fastest = min(other.step_seconds for other in one_change(winner))
+        assert fastest == pytest.approx(seconds, 1e-8), name

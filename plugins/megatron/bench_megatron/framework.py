@@ -84,7 +84,8 @@ class Megatron(Framework[MegatronOptions]):
         splitting: list[dict[str, Any]] = [{}]
         if workload.tp > 1:
             splitting = [{"sequence_parallel": on} for on in (True, False)]
-            if workload.device == "cuda" and workload.arithmetic.is_mixed:
+            within_node = workload.tp <= devices_per_node
+            if within_node and workload.device == "cuda" and workload.arithmetic.is_mixed:
                 splitting.insert(0, {"sequence_parallel": True, "tp_comm_overlap": True})
         return [first | second for first, second in product(sharding, splitting)]
 
