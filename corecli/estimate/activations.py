@@ -111,7 +111,7 @@ def _not_kept(setting: Setting, part: Part) -> float:
         saved += setting.stream_tokens * ranks * setting.width * narrowing
     if latent and "mla_up_proj" in modules:
         per_head = 2 * model.head_dim + model.value_dim
-        if not setting.execution.copies_latent_values:
+        if setting.execution.latent_values == "view":
             per_head += model.head_dim - latent.rope_dim
         saved += setting.tokens * model.heads * per_head * setting.width / setting.workload.tp
     return saved
@@ -188,8 +188,11 @@ def _attention(setting: Setting) -> float:
     if latent := model.latent_attention:
         ranks = (latent.q_rank or 0) + latent.kv_rank
         kept += setting.stream_tokens * ranks * (_norm_bytes(setting) + setting.width)
-        if not setting.execution.copies_latent_values:
+        if setting.execution.latent_values == "view":
             kept += per_head * model.heads * (model.head_dim - latent.rope_dim)
+        elif setting.execution.latent_values == "padded" and model.head_dim > model.value_dim:
+            # The output is padded too, and the next product keeps a copy without the padding.
+            kept += per_head * model.heads * 2 * (model.head_dim - model.value_dim) + output
     if workload.cp > 1:
         kept += output + keys_and_values * (key_value_copies(setting) - 1)
     return kept

@@ -156,7 +156,12 @@ class Memory:
             return working
         # The gradients of the activation's inputs, or those of the scores.
         scores = activations.score_bytes(setting) * (2 if recompute == "selective" else 1)
-        working += max(2 * activations.inner_bytes(setting, layer), scores)
+        gradients = 2 * activations.inner_bytes(setting, layer)
+        if layer.has_experts and not execution.fused_dispatch:
+            # Those of the tokens' copies, as they are sent and as they are received.
+            copies = setting.routed_rows * setting.model.hidden * setting.width
+            gradients = max(gradients, 2 * copies)
+        working += max(gradients, scores)
         working += 2 * activations.stream_bytes(setting)
         size = layer.dense + layer.routed
         if execution.sharding_stage == 3 and execution.keeps_gathered == "layer":

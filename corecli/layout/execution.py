@@ -42,6 +42,7 @@ def as_in_transformers(execution: Execution, workload: Workload) -> Execution:
         fused_norms=model.family == "gpt2",
         unfused_norm_bytes=_TRANSFORMERS_NORM_BYTES if workload.arithmetic.is_mixed else 8,
         fused_activation=False,
+        latent_values="view",
         composed_gelu=True,
         keeps_sorted_answers=True,
         # Only DeepSeek's router and its kin compute in fp32.

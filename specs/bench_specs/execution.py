@@ -87,8 +87,9 @@ class Execution:
     """Whether the experts' answers are kept in the experts' order as well as in the tokens'."""
     keeps_unrotated: bool = False
     """Whether the values are a view of one projection, which keeps its queries and keys alive."""
-    copies_latent_values: bool = False
-    """Whether latent attention's values are copied. A view of them keeps the plain keys alive."""
+    latent_values: Literal["view", "copied", "padded"] = "view"
+    """What latent attention's kernel is given: a view, which keeps the plain keys alive, a copy,
+    or a copy that is padded to the keys' size, as SDPA's flash kernel needs."""
     router_keeps_fp32: bool = True
     """Whether a router keeps an fp32 copy of its input. If not, it casts the input in each pass."""
     fused_accumulation: bool = False

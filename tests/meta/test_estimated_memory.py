@@ -44,6 +44,7 @@ CASES = {
     "fsdp-first-stage": {"dp": 2, "pp": 2},
     "fsdp-cp": {"cp": 2},
     "fsdp-experts": EXPERTS,
+    "fsdp-latent": LATENT,
     "fsdp-lora": {"dp": 8, "lora.rank": 16},
 }
 

@@ -40,6 +40,7 @@ def execution(job: DeepSpeedJob) -> Execution:
         overlaps_weights=zero == 3,
         fp8_experts=False,
         sdpa=True,
+        latent_values="padded",
         fused_rotation=False,
         recomputation_stops_early=True,
         fused_norms=job.device.kind != "cpu" or model.family == "gpt2",

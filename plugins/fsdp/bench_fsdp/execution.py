@@ -43,6 +43,7 @@ def execution(job: FsdpJob) -> Execution:
         overlaps_stages=workload.vpp > 1,
         fp8_experts=False,
         sdpa=True,
+        latent_values="padded",
         recomputation_stops_early=True,
         keeps_last_product=not (compiled_layers and workload.model.routed_experts is None),
         fused_norms=job.device.kind != "cpu" or compiled_layers or workload.model.family == "gpt2",

@@ -37,7 +37,7 @@ def execution(job: Job[MegatronOptions]) -> Execution:
         fused_norms=job.device.kind != "cpu" or job.workload.model.family == "gpt2",
         fused_activation=fused,
         keeps_unrotated=not engine,
-        copies_latent_values=True,
+        latent_values="copied" if engine and options.attention != "sdpa" else "padded",
         router_keeps_fp32=False,
         fused_accumulation=engine and fused,
         vocab_multiple=choices.vocab_multiple,
