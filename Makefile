@@ -84,7 +84,8 @@ dev: .venv/.dev
 	@touch $@
 
 .venv/.installed: .venv/.torch pyproject.toml $(wildcard plugins/*/pyproject.toml)
-	$(PIP) $(FRAMEWORKS) -e . -e 'plugins/megatron[framework]' -e 'plugins/paddle[cpu]' \
+	$(PIP) $(FRAMEWORKS) -e '.[transformers]' \
+		-e 'plugins/megatron[framework]' -e 'plugins/paddle[cpu]' \
 		-e 'plugins/fsdp[framework]' -e 'plugins/deepspeed[framework]' -e plugins/infinitrain \
 		-e plugins/logs -e plugins/watch
 	@touch $@

@@ -40,7 +40,7 @@ class Comparison(SameWork):
     """For runs of one work: the measured steps that both have, over which the ratio is taken."""
     compared_speeds: tuple[float, float] | None = None
     """The baseline's and the candidate's tokens per second per device over those steps, where
-    that is not their speed over all of their own."""
+    that is not their speed over all of their own, or where a script's wait for data is left out."""
     pauses: list[str] | None = None
     """The warnings that name a step which took so long that it moves the ratio."""
     paired: bool = False
@@ -98,7 +98,8 @@ def compare(
     baseline: StoredRun, candidate: StoredRun, tolerance: float | None = None, verbose: bool = False
 ) -> Comparison:
     baseline, candidate = loaded(baseline), loaded(candidate)
-    if script_among_frameworks(baseline.result, candidate.result):
+    leaves_out_data = script_among_frameworks(baseline.result, candidate.result)
+    if leaves_out_data:
         baseline, candidate = without_data(baseline), without_data(candidate)
     first, second = baseline.result, candidate.result
     lost = [text for run in (baseline, candidate) if (text := lost_steps(run.result, run.curve()))]
@@ -116,6 +117,9 @@ def compare(
         found.paired = pairing.by == "step"
     if found.same_work != "mismatch" and first.status not in BROKEN and second.status not in BROKEN:
         _speed(found, baseline, candidate)
+        ours = first.summary.tokens_per_second_per_device
+        if leaves_out_data and ours and found.speed_ratio and not found.compared_speeds:
+            found.compared_speeds = (ours, ours * found.speed_ratio)
         _memory(found, first, second)
         _explain(found, baseline, candidate)
     return found

@@ -33,7 +33,10 @@ class Gate:
 
     def judge(self, found: Comparison, baseline: Result, candidate: Result) -> None:
         """Fill `found.gate` and its reasons, those that fail it first."""
-        findings = [*_statuses(found, baseline, candidate), *self._work(found)]
+        findings = list(_statuses(found, baseline, candidate))
+        # Of a run that crashed, it is no news that its work cannot be verified.
+        if found.same_work == "mismatch" or {baseline.status, candidate.status}.isdisjoint(BROKEN):
+            findings += self._work(found)
         if doubts := list(self._doubts(baseline, candidate)):
             findings = doubts
         elif not any(outcome == "fail" for outcome, _ in findings):

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bench_specs import Result
-from corecli.analysis.compare import BROKEN, Comparison
+from corecli.analysis.compare import BROKEN, DATA_LEFT_OUT, Comparison
 from corecli.analysis.differences import Difference
 from corecli.display.explanation import explanation_lines
 from corecli.display.ranking import label
@@ -99,13 +99,17 @@ def _heading(result: Result, candidates: Candidates) -> str:
 
 def _over_all_steps(candidates: Candidates) -> str:
     """Marks a speed which is not the one in a ratio."""
-    return " over all its steps" if any(found.compared_speeds for _, found in candidates) else ""
+    differing = [found for _, found in candidates if found.compared_speeds]
+    if any(DATA_LEFT_OUT in found.warnings for found in differing):
+        return " as it ran"
+    return " over all its steps" if differing else ""
 
 
 def _compared_speeds(found: Comparison) -> str:
     assert found.compared_speeds is not None
     ours, theirs = found.compared_speeds
-    return f"{theirs:,.0f} against {ours:,.0f} over the steps in common"
+    without_data = ", without the wait for data" if DATA_LEFT_OUT in found.warnings else ""
+    return f"{theirs:,.0f} against {ours:,.0f} over the steps in common{without_data}"
 
 
 def _speed(result: Result) -> str:

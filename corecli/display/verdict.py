@@ -74,7 +74,9 @@ def limits_of_verdict(found: SameWork) -> str:
     if found.unchecked:
         stages = _SAMPLED | {"update": "optimizer updates"}
         if unsampled := [stages[name] for name in found.unchecked if name in stages]:
-            parts.append(f"{', '.join(unsampled)} not checked in full, as a run lacks samples")
+            parts.append(
+                f"{', '.join(unsampled)} not checked in full, as the runs did not both record them"
+            )
         if settings := [name for name in found.unchecked if name not in stages]:
             parts.append(_unchecked_settings(settings))
     if found.same_work == "verified" and found.micro_batches == 1:
@@ -151,4 +153,4 @@ def _evidence(found: SameWork) -> Iterator[str]:
 
 
 def _unchecked_settings(settings: Sequence[str]) -> str:
-    return f"{', '.join(settings)} not checked, as the samples would not show a wrong value"
+    return f"{', '.join(settings)} not checked, as these steps would not show a wrong value"

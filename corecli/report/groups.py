@@ -241,29 +241,33 @@ def _group_key(result: Result) -> str:
 
 
 def grouped(runs: Sequence[StoredRun], reader: Reader) -> list[Group]:
-    labels = dict(zip(map(id, runs), run_labels([run.result for run in runs]), strict=True))
+    # By path, since a standing may hold a copy of its run that is timed otherwise.
+    paths = [run.path for run in runs]
+    labels = dict(zip(paths, run_labels([run.result for run in runs]), strict=True))
     by_age = sorted(runs, key=lambda run: run.result.created.timestamp())
-    numbers = {id(run): number for number, run in enumerate(by_age)}
+    numbers = {run.path: number for number, run in enumerate(by_age)}
     models = _model_titles(runs)
     by_work = defaultdict(list)
     works = {}
     for run, result in zip(by_age, told_apart([run.result for run in by_age]), strict=True):
         by_work[_group_key(result)].append(run)
-        works[id(run)] = result
+        works[run.path] = result
     groups = []
     for number, peers in enumerate(by_work.values(), 1):
-        group = _describe(works[id(peers[0])], labels[id(peers[0])], models)
+        group = _describe(works[peers[0].path], labels[peers[0].path], models)
         if len(group.difference) > _LONGEST_DIFFERENCE:
             group.alias = f"work {number}"
         # The oldest run of a work is its baseline, and the newest log is the likeliest to matter.
         for entry in _standings(peers if group.work_id else peers[::-1], reader):
-            label = labels[id(entry.run)]
+            label = labels[entry.run.path]
             mark = " (resumed)" if _resumed_after(entry.run) else ""
             own = label.within_work + mark
             name = f"{own} ({group.alias})" if group.alias else f"{label}{mark}"
             if group.work_id and len(models) > 1:
                 name += f" on {group.model}"
-            group.rows.append(Row(entry, own, name, numbers[id(entry.run)], label.over_time, group))
+            group.rows.append(
+                Row(entry, own, name, numbers[entry.run.path], label.over_time, group)
+            )
         groups.append(group)
     _make_names_unique([row for group in groups for row in group.rows])
     return _in_order(groups)

@@ -28,7 +28,7 @@ def workload_manifest(workload: Workload) -> Manifest:
         group = None
         if not info.frozen:
             rule = workload.optimizer.rule.rule_for(info)
-            group = groups.setdefault((rule.name, info.decays), len(groups))
+            group = groups.setdefault((rule.name, workload.optimizer.decays(info)), len(groups))
         samples = min(info.size, PER_TENSOR if info.expert is None else per_expert)
         tensor = _describe(info, samples, group, workload)
         if info.name in whole:

@@ -52,6 +52,7 @@ FEATURES = {
     "fp8": "fp8",
     "muon": "Muon",
     "recompute_per_op": "per-operator recomputation",
+    "decay_all": "weight decay on norms and biases",
 }
 """Modes that a framework opts in to one by one, so that an old plugin never trains the wrong model.
 

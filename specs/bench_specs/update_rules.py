@@ -119,7 +119,7 @@ class Sgd(UpdateRule):
 class AdamW(UpdateRule):
     name = "adamw"
     label = "AdamW"
-    settings = ("betas", "eps", "weight_decay")
+    settings = ("betas", "eps", "weight_decay", "decay_all")
     state = ("first_moment", "second_moment")
 
     def gradient(self, step: Transition, settings: UpdateSettings) -> Floats:

@@ -23,6 +23,7 @@ from bench_specs.muon import MuonScale
 from bench_specs.parallelism import AXES, DEVICE_AXES
 from bench_specs.precision import DEFAULT_PRECISION, PRECISIONS, Arithmetic
 from bench_specs.precision import Precision as Precision
+from bench_specs.tensors import TensorInfo
 from bench_specs.update_rules import DEFAULT_OPTIMIZER, UPDATE_RULES, OptimizerName, UpdateRule
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -50,6 +51,8 @@ class OptimizerSpec(Spec):
     """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.1
     """The decay of matrices and embeddings. Always 0 under `sgd`."""
+    decay_all: bool = False
+    """Also decay norms and biases, as `AdamW(model.parameters())` does."""
     muon_lr: NonNegativeFloat | None = None
     """Muon's peak learning rate, which follows the schedule in step with `lr`. Default: 0.02."""
     muon_scale: MuonScale | None = None
@@ -77,6 +80,9 @@ class OptimizerSpec(Spec):
         """The settings of other optimizers, which this one does not read."""
         every = {key for rule in UPDATE_RULES.values() for key in rule.settings}
         return every - set(self.rule.settings)
+
+    def decays(self, tensor: TensorInfo) -> bool:
+        return not tensor.frozen if self.decay_all else tensor.decays
 
     def lr_factor(self, rule: UpdateRule) -> float:
         """The learning rate of the tensors that `rule` updates, over the step's own."""

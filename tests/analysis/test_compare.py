@@ -214,6 +214,12 @@ def test_markdown_has_a_row_for_each_run_and_one_bad_run_fails_the_gate(bench):
     assert lines[-1].startswith("- gate: fail: The speed ratio is 0.792 to 0.808")
 
 
+def test_no_waiver_is_advised_for_a_run_that_crashed(tmp_path):
+    found = judged(tmp_path, SLOWDOWN, {"status": "failed", "work_id": None})
+    assert found.gate == "fail"
+    assert "--any-work" not in str(found.gate_reasons)
+
+
 @pytest.mark.parametrize(
     ("baseline", "candidate", "gate"),
     [

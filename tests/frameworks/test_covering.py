@@ -85,6 +85,7 @@ def test_ci_runs_every_feature_that_a_framework_declares(framework, tmp_path):
         "fp8": cases_in_ci(test_fp8.test_fsdp_and_deepspeed_train_as_torchao_does),
         "muon": rows_in_ci(test_muon.test_trains_and_resumes_as_torch_does, framework),
         "recompute_per_op": (framework, "recompute_per_op") in conforming,
+        "decay_all": (framework, "decay_all") in conforming,
         "transformers": cases_in_ci(
             test_any_model.test_fsdp_and_deepspeed_do_the_work_of_a_plain_loop
         ),

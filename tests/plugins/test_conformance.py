@@ -62,6 +62,7 @@ def test_a_part_conforms(bench, request, plugin, name):
             for mode in ("vpp", "sgd", "padded", "sequence_parallel", *RECOMPUTING)
         ),
         "fsdp-recompute_per_op",
+        "*-decay_all",
         *("paddle-sharded_gradients", "paddle-sharded_parameters", "fsdp-cpu_offload"),
     ]
 )

@@ -60,7 +60,7 @@ def test_a_filter_leaves_the_baseline_of_the_ratios_in_sight(page):
 def test_the_limits_of_a_verdict_are_in_the_headline_and_once_under_the_table(page):
     lead = page.locator(".lead").inner_text()
     assert lead.startswith("These are the two fastest of 3 ranked runs.")
-    assert "as a run lacks samples" in lead
+    assert "as the runs did not both record them" in lead
     (footnote,) = page.locator(".footnote").all_inner_texts()
     assert footnote.startswith("1 Weights, layer outputs")
     assert page.locator(".outcome sup").all_inner_texts() == ["1", "1"]

@@ -133,7 +133,7 @@ def test_a_trainer_without_samples_is_judged_by_its_curves(planted, run, compare
     verdict = compare(older, run("gpt2"), 0)
     assert (verdict["same_work"], verdict["signals"]) == ("verified", CURVES)
     assert verdict["unchecked"] == STAGES
-    assert "lacks samples" in planted("compare", older["path"], run("gpt2")["path"]).stdout
+    assert "did not both record" in planted("compare", older["path"], run("gpt2")["path"]).stdout
 
 
 @pytest.mark.full

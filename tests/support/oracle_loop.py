@@ -90,6 +90,8 @@ def train(work, model_name, data, held_out):
 def make_optimizer(parameters, spec):
     if spec["name"] == "sgd":
         return torch.optim.SGD(parameters)
+    if spec.get("decay_all"):
+        return torch.optim.AdamW(parameters, 0, spec["betas"], spec["eps"], spec["weight_decay"])
     groups = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": spec["weight_decay"]},
         {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},

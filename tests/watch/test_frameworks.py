@@ -39,6 +39,14 @@ def test_a_framework_is_verified_against_the_script_and_so_is_its_workload(bench
     scripts = sum(step["seconds"] - step["breakdown"]["data"] for step in steps[0][3:])
     assert found["speed_ratio"] == pytest.approx(scripts / sum(s["seconds"] for s in steps[1][3:]))
 
+    ours, theirs = found["compared_speeds"]
+    assert theirs == pytest.approx(fsdp["summary"]["tokens_per_second_per_device"])
+    assert ours > script["summary"]["tokens_per_second_per_device"]
+    shown = " ".join(bench("compare", script["path"], fsdp["path"]).stdout.split())
+    assert f"against {ours:,.0f} over the steps in common, without the wait for data" in shown
+    bench("report")
+    assert 'class="verdict verified"' in (bench.folder / "report.html").read_text()
+
     workload = Path(script["path"]) / "workload.json"
     assert bench.run(workload, "--dry-run")["work_id"] == script["work_id"]
     for change in ("optimizer.clip=0.5", "steps=7"):
@@ -77,6 +85,14 @@ def test_a_forward_pass_that_is_not_the_model_s_mismatches(changed_trainer):
     outcome = changed_trainer(MODEL, MODEL + patch, code=3)
     assert outcome.documents[0]["audit"]["status"] == "passed"
     assert "mismatch" in outcome.stderr
+
+
+@pytest.mark.full
+def test_decay_on_every_tensor_is_taken_over(bench, changed_trainer):
+    own = "optimizers=(torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=1), None)"
+    outcome = changed_trainer("collate, samples\n", f"collate, samples, {own}\n", code=0)
+    assert outcome.documents[1]["workload"]["optimizer"]["decay_all"]
+    assert compared(bench, *outcome.documents)[0]["same_work"] == "verified"
 
 
 @pytest.mark.full

@@ -82,3 +82,28 @@ def test_only_a_cross_entropy_has_a_perplexity(watch):
 def test_an_error_that_the_script_got_over_is_not_the_cause_of_its_crash(bench, script_command):
     result = bench("watch", "--json", "--", *script_command("crashes", "habits.py"), code=1).json
     assert "OSError: the disk is full" in result["error"]
+
+
+# The variant of a model of torch's own layers, and the check that fails.
+MASKS = {
+    "mask=src_key_padding_mask": None,
+    "mask=src_key_padding_mask loss_on_padding": "labels",
+    "mask=mask loss_on_padding": "labels",
+    "mask=pad_mask loss_on_padding": "labels",
+    "mask=mask unpadded": None,
+    "embeds": None,
+    "embeds loss_on_padding": "labels",
+    "unpadded sees_ahead": "attention",
+}
+
+
+@pytest.mark.full(but=["embeds loss_on_padding"])
+@pytest.mark.parametrize("words", MASKS)
+def test_padding_is_found_however_its_mask_is_passed(bench, watch, words):
+    result = watch(words, script="encoder.py")
+    checks = result["audit"]["checks"]
+    assert {name for name in checks if checks[name]["status"] != "passed"} == {
+        *filter(None, [MASKS[words]])
+    }, checks
+    (tokens,) = re.findall(r"tokens (\d+)", (Path(result["path"]) / "output.log").read_text())
+    assert sum(step["tokens"] for step in bench.steps(result)) == int(tokens)

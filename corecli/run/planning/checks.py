@@ -178,6 +178,7 @@ def _modes(workload: Workload) -> set[str]:
         f"recompute_{workload.recompute}": workload.recompute != "none",
         "checkpoint": workload.checkpoint_every or workload.resume,
         "eval": workload.eval_every,
+        "decay_all": workload.optimizer.decay_all,
     }
     return {mode for mode, wanted in asked.items() if wanted}
 

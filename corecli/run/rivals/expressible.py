@@ -9,9 +9,10 @@ from corecli.audit.ranks import AuditedStep
 
 _RULES = ("adamw", "sgd")
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
+_DECAYED_VECTORS = "optimizer.vectors_with_weight_decay"
 _DECAY_EXCEPTIONS = {
-    "optimizer.vectors_with_weight_decay": "weight decay on {}, where bench decays only matrices",
-    "optimizer.matrices_without_weight_decay": "no weight decay on {}, where bench has it",
+    _DECAYED_VECTORS: "weight decay on {}; decay all tensors, or only the matrices",
+    "optimizer.matrices_without_weight_decay": "no weight decay on {}; decay every matrix",
 }
 
 
@@ -62,7 +63,7 @@ def _of_the_training(result: Result, first: AuditedStep) -> Iterator[str]:
         if len({repr(each[key]) for each in groups if each.get(key) or key == "lr"}) > 1:
             yield f"groups with different values of {key}"
     for key, text in _DECAY_EXCEPTIONS.items():
-        if patterns := work.get(key):
+        if (patterns := work.get(key)) and not _decays_all(result, first):
             yield text.format(patterns[0] + " and others" * (len(patterns) > 1))
     if not first.clipping.is_single:
         yield "clipping, which is not of the whole gradient's norm"
@@ -71,7 +72,13 @@ def _of_the_training(result: Result, first: AuditedStep) -> Iterator[str]:
             yield f"{name}, as {check.reason}"
 
 
-def optimizer_keys(result: Result, steps: Sequence[Step]) -> dict[str, Any]:
+def _decays_all(result: Result, first: AuditedStep) -> bool:
+    """As `AdamW(model.parameters())` does, where any norm or bias is trained."""
+    all_decay = all(group.settings.get("weight_decay") for group in first.ranks[0].groups)
+    return all_decay and _DECAYED_VECTORS in (result.work or {})
+
+
+def optimizer_keys(result: Result, first: AuditedStep, steps: Sequence[Step]) -> dict[str, Any]:
     work = result.work or {}
     rates = [step.lr or 0.0 for step in steps]
     keys = {"name": work["optimizer.name"], "lr": max(rates), "clip": work.get("optimizer.clip", 0)}
@@ -79,4 +86,6 @@ def optimizer_keys(result: Result, steps: Sequence[Step]) -> dict[str, Any]:
         keys["rates"] = rates
     if keys["name"] == "adamw":
         keys |= {key: work.get(f"optimizer.{key}", 0) for key in ("betas", "eps", "weight_decay")}
+    if _decays_all(result, first):
+        keys["decay_all"] = True
     return keys

@@ -132,5 +132,5 @@ def _make_workload(watched: WatchedCommand, folder: Path) -> Request:
         "precision": result.known.precision,
         "threads": result.environment.threads,
         "tags": result.tags,
-        "optimizer": optimizer_keys(result, stored[: len(steps)]),
+        "optimizer": optimizer_keys(result, first, stored[: len(steps)]),
     }

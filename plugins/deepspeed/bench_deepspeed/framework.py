@@ -29,7 +29,7 @@ _MODES = (
     *("bf16", "sgd", "dp", "pp", "recompute_full", "recompute_selective", "checkpoint", "eval"),
     *("qk_norm", "sliding_window", "yarn", "latent_attention", "pack", "lora"),
     *("experts", "shared_experts", "dense_layers", "sigmoid_routing"),
-    *("profile", "transformers", "fp8", "muon", "recompute_per_op"),
+    *("profile", "transformers", "fp8", "muon", "recompute_per_op", "decay_all"),
 )
 
 

@@ -32,7 +32,7 @@ from bench_specs.kit import torch_modes
 from bench_specs.torch_framework import TorchFramework
 
 _FEATURES = (
-    *("profile", "transformers", "fp8", "muon", "recompute_per_op"),
+    *("profile", "transformers", "fp8", "muon", "recompute_per_op", "decay_all"),
     *("qk_norm", "sliding_window", "yarn", "latent_attention", "cp", "lora", "pack"),
     *("experts", "shared_experts", "dense_layers", "sigmoid_routing", "ep"),
 )

@@ -30,7 +30,7 @@ from bench_specs import (
 )
 
 _FEATURES = (
-    "profile",
+    *("profile", "decay_all"),
     *("qk_norm", "sliding_window", "yarn", "latent_attention", "pack", "lora"),
     *("experts", "shared_experts", "dense_layers", "sigmoid_routing", "ep"),
 )

@@ -54,7 +54,7 @@ class Optimizer:
         self.torch_adamw = isinstance(self.inner[0], torch.optim.AdamW)
         for group in self._groups():
             # Megatron leaves this to its LR scheduler. Without it, norms and biases would decay.
-            group["weight_decay"] = spec.weight_decay * group["wd_mult"]
+            group["weight_decay"] = spec.weight_decay * (1 if spec.decay_all else group["wd_mult"])
             if self.torch_adamw:
                 group["fused"] = True  # Transformer Engine's and Apex's are fused too.
 

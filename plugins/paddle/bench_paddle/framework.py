@@ -39,7 +39,7 @@ class Paddle(Framework[PaddleOptions]):
     extra = "cpu"
     faults = FAULTS
     modes = {
-        **dict.fromkeys((*MODES, "profile"), Support()),
+        **dict.fromkeys((*MODES, "profile", "decay_all"), Support()),
         **dict.fromkeys(("qk_norm", "sliding_window", "yarn", "experts", "ep", "lora"), Support()),
         "pack": Support(),
         "sharded": Support(flags="--dp 2"),

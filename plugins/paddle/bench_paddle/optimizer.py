@@ -39,7 +39,7 @@ class Optimizer:
         experts = [weight for weight in self.parameters if is_expert_parallel(weight)]
         replicated = [weight for weight in self.parameters if not is_expert_parallel(weight)]
         self.clip = Clip(spec.clip, timer.timed(waiting_phase(job.workload), grid.all_reduce))
-        decayed = _decayed(parallel)
+        decayed = _decayed(spec, parallel)
         if DECAY_OF_SLICES.is_corrected(job):
             decayed |= {SLICE_PREFIX + name for name in decayed}
         self.inner = wrapped = _update_rule(spec, replicated, decayed, self.clip, mixed)
@@ -131,9 +131,9 @@ class Optimizer:
             return float(self._grid.total(squares).item() ** 0.5)
 
 
-def _decayed(parallel: ParallelLayers) -> set[str]:
+def _decayed(spec: OptimizerSpec, parallel: ParallelLayers) -> set[str]:
     """Paddle's names of the parameters that weight decay applies to."""
-    return {name for name in parallel.contents if parallel.tensor_of(name).decays}
+    return {name for name in parallel.contents if spec.decays(parallel.tensor_of(name))}
 
 
 def _update_rule(

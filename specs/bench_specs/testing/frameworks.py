@@ -41,6 +41,7 @@ _MODE_FLAGS = {
     "ep": ["--dp 2 --ep 2"],
     "pack": ["--pack"],
     "lora": [""],
+    "decay_all": [""],
     "profile": ["--profile"],
     "transformers": ["--set model.implementation=transformers"],
     **{feature: [""] for feature in references.FEATURE_MODELS},
@@ -52,6 +53,7 @@ _MODE_WORKLOADS = {
     "ep": ["experts"],
     "pack": ["llama padded", "gpt2 padded"],
     "lora": ["lora"],
+    "decay_all": ["decay_all"],
     **{feature: [feature] for feature in references.FEATURE_MODELS},
 }
 _LARGE_ACTIVATIONS = (

@@ -54,6 +54,8 @@ WORKLOADS |= {
 _LORA = {"rank": 4, "alpha": 12, "targets": ["q_proj", "v_proj", "down_proj"]}
 WORKLOADS["lora"] = WORKLOADS["llama"] | {"model": _LLAMA | {"layers": 2}, "lora": _LORA}
 WORKLOADS["lora"]["optimizer"] = _ADAMW | {"clip": 0.1}
+WORKLOADS["decay_all"] = WORKLOADS["llama"] | {"model": _LLAMA | {"layers": 2}}
+WORKLOADS["decay_all"]["optimizer"] = _ADAMW | {"decay_all": True}
 CURVES_FILE = Path(__file__).with_name("references.json")
 
 

@@ -29,7 +29,7 @@ def make_optimizer(
         tensor = find_parameter(workload.model, name, workload.lora).tensor
         if not tensor.frozen:
             mesh = getattr(parameter, "device_mesh", None)
-            grouped[spec.rule.rule_for(tensor), tensor.decays, mesh].append(parameter)
+            grouped[spec.rule.rule_for(tensor), spec.decays(tensor), mesh].append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": members, "weight_decay": spec.weight_decay if decays else 0.0}
         for (_, decays, _), members in grouped.items()

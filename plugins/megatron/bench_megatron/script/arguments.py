@@ -123,6 +123,8 @@ def _refusals(job: Job[MegatronOptions], setup: ScriptSetup) -> Iterator[str]:
         yield "saves, resumes and evaluates by its own flags; give those in megatron.args"
     if workload.data != SYNTHETIC and not _is_indexed(workload.data):
         yield "reads only Megatron's indexed .bin and .idx data"
+    if workload.optimizer.decay_all:
+        yield "has no flag to decay norms and biases; leave optimizer.decay_all out"
     yield from model_refusals(job, setup)
 
 

@@ -110,6 +110,8 @@ def _refusals(job: PaddleJob) -> Iterator[str]:
         yield "has no flag for an uneven layout; `bench layout show --format paddle` gives the code"
     if workload.optimizer.name != "adamw":
         yield "trains with AdamW only"
+    if workload.optimizer.decay_all:
+        yield "never decays norms or biases; leave optimizer.decay_all out"
     if workload.weights != "seeded":
         yield "makes its own weights; give --model_name_or_path in paddle.args"
     if workload.checkpoint_every or workload.eval_every or workload.resume:

@@ -29,15 +29,31 @@ class Batch:
     """A micro-batch, copied to the host. Read it only once the device has done the copies."""
 
     def __init__(self, ids: torch.Tensor, named: Mapping[str, Any]) -> None:
-        def beside_ids(names: tuple[str, ...]) -> torch.Tensor | None:
-            fitting = (named[n] for n in names if getattr(named.get(n), "shape", 0) == ids.shape)
-            found: torch.Tensor | None = copy_to_host(next(fitting, None))
-            return found
-
         self.shape = tuple(ids.shape)
         self._ids: torch.Tensor = copy_to_host(ids)
-        self._mask = beside_ids(_MASKS)
-        self._positions = beside_ids(_POSITIONS)
+        self._mask: torch.Tensor | None = None
+        self._unnamed_masks: list[torch.Tensor] = []
+        """Those whose names do not say whether they mark the tokens or the padding."""
+        self._positions: torch.Tensor | None = None
+        self.add_arguments(named)
+
+    def add_arguments(self, named: Mapping[str, Any]) -> bool:
+        """Take any mask or position ids that go with the tokens. Returns whether there are any."""
+        fitting = {
+            str(name): value
+            for name, value in named.items()
+            if isinstance(value, torch.Tensor) and value.shape == self.shape
+        }
+        masks = [fitting[name] for name in _MASKS if name in fitting]
+        unnamed = [value for name, value in fitting.items() if "pad" in name or name == "mask"]
+        positions = [fitting[name] for name in _POSITIONS if name in fitting]
+        if masks:
+            self._mask = copy_to_host(masks[0])
+        else:
+            self._unnamed_masks += map(copy_to_host, unnamed)
+        if positions:
+            self._positions = copy_to_host(positions[0])
+        return bool(masks or unnamed or positions)
 
     @property
     def ids(self) -> NDArray[np.int64]:
@@ -45,15 +61,23 @@ class Batch:
 
     @property
     def has_mask(self) -> bool:
-        return self._mask is not None
+        return self._mask is not None or bool(self._unnamed_masks)
 
     def real(self) -> NDArray[np.bool_]:
         """False where the script's mask says padding."""
         if self._mask is None:
-            return np.ones(self.shape, bool)
+            sides = (side for mask in self._unnamed_masks for side in (mask == 0, mask != 0))
+            paddings = (side.numpy() for side in sides if self._is_padding(side.numpy()))
+            return ~next(paddings, np.zeros(self.shape, bool))
         # A mask that is added to the scores has 0 for a token, and a negative number for padding.
         is_added = self._mask.is_floating_point() and not (self._mask > 0).any()
         return (self._mask == 0 if is_added else self._mask != 0).numpy()
+
+    def _is_padding(self, marked: NDArray[np.bool_]) -> bool:
+        """Padding is one token, which fills rows from their ends or up to their starts."""
+        changes = np.diff(marked.astype(int), axis=1)
+        is_at_one_end = (changes >= 0).all() or (changes <= 0).all()
+        return bool(is_at_one_end) and not marked.all() and len(np.unique(self.ids[marked])) == 1
 
     def starts(self) -> NDArray[np.bool_]:
         """True where the script's position ids begin a document."""
@@ -99,7 +123,8 @@ def argument_names(module: torch.nn.Module) -> list[str]:
     return argument_names(children[0]) if not names and len(children) == 1 else names
 
 
-def find_batch(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch | None:
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, and those that are within a mapping among them."""
     named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
     named.update(kwargs)
     for name, value in list(named.items()):
@@ -107,10 +132,12 @@ def find_batch(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) 
             named.update(value)
         elif isinstance(value, (list, tuple)) and value:
             named[name] = value[0]
-    for name in ("input_ids", *named):
-        if _could_be_tokens(str(name), named.get(name)):
-            return Batch(named[name], named)
-    return None
+    return named
+
+
+def find_tokens(named: Mapping[str, Any]) -> torch.Tensor | None:
+    names = (name for name in ("input_ids", *named) if _could_be_tokens(str(name), named.get(name)))
+    return next((named[name] for name in names), None)
 
 
 def _could_be_tokens(name: str, value: Any) -> bool:

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from .audit.step import AuditedStep
-from .batches import argument_names, find_batch, tensors_in
+from .batches import Batch, argument_names, by_name, find_tokens, tensors_in
 from .device import Host, copy_to_host, device_of
 from .guard import guarded, in_backward, take_errors
 from .keeper import Keeper
@@ -77,6 +77,8 @@ class Watcher:
         self._in_backward = False
         self._pass_root: int | None = None
         """The id of the module that began the latest forward pass, until its backward pass."""
+        self._batch: Batch | None = None
+        """That of the latest forward pass."""
         self._may_be_evaluating = False
         self._loss: torch.Tensor | None = None
         self._regular_pauses = {"evaluation", "reference", "saving"}
@@ -151,12 +153,18 @@ class Watcher:
     def _enter_training_call(
         self, module: nn.Module, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
+        named = by_name(names, args, kwargs)
+        tokens = find_tokens(named)
         if self._pass_root not in (None, id(module)):
+            # A script that embeds its tokens itself gives their mask to a later module.
+            earlier = self._batch if tokens is None else None
+            if earlier and earlier.add_arguments(named) and self._audit:
+                self._audit.reread_batch()
             self._timeline.enter(MORE_FORWARD)
             return
         if self._may_be_evaluating:
             self._take_back_pass()
-        batch = find_batch(names, args, kwargs)
+        batch = self._batch = None if tokens is None else Batch(tokens, named)
         if self.keeper:
             self.keeper.note_batch(batch, kwargs, self._step.number)
         self._pass_root = id(module)

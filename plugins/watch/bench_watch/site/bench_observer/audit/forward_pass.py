@@ -35,20 +35,24 @@ class ForwardPass:
     def __init__(self, batch: Batch, sequence_first: bool, is_first_step: bool) -> None:
         self.batch = batch
         self._sequence_first = sequence_first
-        self._real = batch.real()
+        self._is_first_step = is_first_step
+        self.read_batch()
         self._fields: dict[str, Any] = {"losses": [], "reached": False}
         self._logits: deque[KeptRows] = deque()
         self._last_logits = 0
         self._hidden: KeptRows | None = None
         self._compute_dtype = torch.float32
         self._has_source = False
-        self._samples = batch.samples() if is_first_step else []
         self._outputs: dict[int, torch.Tensor] = {}
         self._output_places: tuple[Any, Any] | None = None
         self.may_probe = False
         """Whether an extra backward pass would leave no trace, as far as has been seen."""
         self._probed: dict[str, tuple[torch.Tensor, Layout]] = {}
         self._probing = False
+
+    def read_batch(self) -> None:
+        self._real = self.batch.real()
+        self._samples = self.batch.samples() if self._is_first_step else []
 
     @property
     def was_reached(self) -> bool:
@@ -156,6 +160,8 @@ class ForwardPass:
         if not layout or not logits.requires_grad or logits.data_ptr() == self._last_logits:
             return
         self._last_logits = logits.data_ptr()
+        if self.may_probe:  # They stand in for the last norm's output, where there is no such norm.
+            self._probed.setdefault("hidden", (logits, layout))
         # A copy, since Megatron's loss overwrites the logits.
         kept = KeptRows(logits, layout, losses.choose_rows(self._real, logits.shape[-1]))
         self._logits.append(kept)

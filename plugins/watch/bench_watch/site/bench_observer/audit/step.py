@@ -51,6 +51,11 @@ class AuditedStep:
         self._current.may_probe = self._is_first and not self._passes
         self._passes.append(self._current)
 
+    def reread_batch(self) -> None:
+        self._device.wait_for(self._device.mark())
+        if self._current:
+            self._current.read_batch()
+
     def begin_backward(self, accumulates: bool) -> None:
         self._end_pass()
         self._parameters.backward_pass += accumulates
