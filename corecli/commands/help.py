@@ -80,6 +80,7 @@ PAGES = {
         ("bench estimate -f fsdp --model llama3.2-1b --device-name H200 --seq-len 2048",),
         f"{_SIZES} --framework {_AXES} --precision --recompute --device-name --calibrate --tokens "
         "--price --set --json",
+        texts={"--resume": "Refused: give that run's workload.json."},
     ),
     "tune": Page(
         ("bench tune --model llama3-8b --device-name H200 --devices 8 --precision bf16",),

@@ -25,6 +25,8 @@ def estimate_request(
     request: Request, cluster_of: Callable[[Workload], Cluster], budget: Budget | None
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """A document for each framework and combination, and why any other was skipped."""
+    if request.get("resume"):
+        raise InputError("estimate takes no resume; give it that run's workload.json.")
     documents = []
     skipped: list[str] = []
     base = {key: value for key, value in request.items() if key != "sweep"}

@@ -22,6 +22,9 @@ def estimated_documents(
         made |= {"settings": candidate.settings, "exhaustive": exhaustive}
         if note := _rounding_note(candidate):
             made.setdefault("warnings", []).append(note)
+        if candidate.refusal and not documents:
+            text = f"Only another trainer could run the winner: in bench, {candidate.refusal}"
+            made.setdefault("warnings", []).append(text)
         if documents:
             made["explanation"] = _explanation(candidates[0].estimate, candidate.estimate)
         documents.append(made)

@@ -1,6 +1,6 @@
 """What `bench tune` is asked: a request, a number of devices, and the frameworks to choose from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench_specs import InputError, ScriptFramework
@@ -37,6 +37,18 @@ class Question:
         ]
 
     def answer(self, top: int, effort: Effort | None = None) -> Outcome:
+        """LoRA goes beyond what bench's own trainers do only if nothing else runs and fits."""
+        outcome = self._search(top, effort)
+        if outcome.best or self.rules != Rules() or not self.spaces()[0].base.lora:
+            return outcome
+        again = replace(self, rules=Rules(any_lora=True))._search(top, effort)
+        best = [
+            replace(each, refusal=self.rules.refusal(each.estimate.workload, each.estimate.layout))
+            for each in again.best
+        ]
+        return replace(again, best=best) if best else outcome
+
+    def _search(self, top: int, effort: Effort | None) -> Outcome:
         """Options that round more are taken only if nothing fits without them."""
         outcome = search(self.spaces(), self.rules, top, effort)
         if outcome.best or not outcome.survey.seen:

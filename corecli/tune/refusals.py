@@ -21,6 +21,8 @@ class Rules:
     """It is to become the arguments of the framework's own script."""
     written: bool = False
     """It is to become a workload file for `bench run`."""
+    any_lora: bool = False
+    """LoRA may go with whatever full training can, as it does in others' trainers."""
 
     @property
     def needs_own_trainer(self) -> bool:
@@ -35,6 +37,8 @@ class Rules:
     def refusal(self, workload: Workload, layout: PipelineLayout) -> str | None:
         if not workload.frameworks:
             return next(axis_refusals(workload.model, workload.seq_len, workload.axes), None)
+        if self.any_lora:
+            workload = workload.model_copy(update={"lora": None})
         model = workload.model if self.trained_here else _trainable_part(workload.model)
         if not (self.trained_here or self.printed) and lacks_architecture(workload):
             model = _nearest_own(model)

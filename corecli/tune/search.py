@@ -33,6 +33,8 @@ class Candidate:
     space: Space
     point: Point
     estimate: Estimate
+    refusal: str | None = None
+    """Why bench's own trainer cannot run it, where it was taken for want of any other."""
 
     @property
     def framework(self) -> str | None:

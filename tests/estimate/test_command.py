@@ -136,6 +136,7 @@ def test_a_file_or_a_plugin_adds_a_device(bench, plugin_path):
         ("--device-name B200 --tokens 1T --price nan", "is no price"),
         ("--device-name B200 --tokens 1,5T", "is no number of tokens"),
         ("--device-name B200 --tokens 1e999", "is no number of tokens"),
+        ("--device-name B200 --resume latest", "give it that run's workload.json"),
         ("--devices-per-node 0", "should be 1 or more"),
     ],
 )

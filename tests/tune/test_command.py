@@ -87,6 +87,14 @@ def test_it_says_what_work_it_assumes_and_what_bench_cannot_train(bench):
     assert "`bench run` would refuse the winner" in done.stderr
 
 
+def test_lora_goes_beyond_our_trainers_only_if_nothing_else_fits(bench):
+    flags = f"{ON_GPUS} -f megatron --devices 4 --global-batch 8 --vpp 1 --set lora.rank=16 --json"
+    for model, beyond in (("llama3-8b", False), ("llama3-70b", True)):
+        winner = bench("tune", "--model", model, *flags.split()).documents[0]
+        assert winner["fits"]
+        assert ("Only another trainer" in str(winner.get("warnings"))) == beyond
+
+
 def test_tp_between_nodes_loses_for_its_traffic(bench):
     flags = f"{LLAMA} --devices 2 --devices-per-node 1 --memory 500GiB -f megatron --pp 1"
     said = tune(bench, f"{flags} --micro-batch 1 --top 2").stdout

@@ -138,11 +138,12 @@ def one_change(winner):
         changes += [{f"megatron.{option}": on} for on in (True, False)]
     changes += [{"micro_batch": size} for size in (1, 2, 4)]
     changes += [{"vpp": vpp, "layout": None} for vpp in range(1, 21)]
+    rules = Rules(any_lora=bool(winner.refusal))
     for change in changes:
         try:
             workload = resolve(merged(winner.request, change | {"device": "cuda"}), "megatron")
             other = replace(winner.estimate, workload=workload)
-            if other.fits and not Rules().refusal(workload, other.layout):
+            if other.fits and not rules.refusal(workload, other.layout):
                 yield other
         except InputError:
             continue
@@ -161,17 +162,17 @@ def test_no_change_of_one_option_beats_the_winner_of_a_short_search():
 
 @pytest.mark.full
 def test_the_winner_is_as_fast_as_nvidias_own_setting_for_each_llama(samples):
-    """One row for each model, device and precision. bench has no LoRA in fp8 or in a pipeline."""
+    """One row for each model, device and precision, with and without LoRA."""
     pytest.importorskip("bench_megatron")
     rows = {
-        (row.group, row.cluster.name, row.workload.precision): row
+        (row.group, row.cluster.name, row.workload.precision, bool(row.workload.lora)): row
         for row in published_rows(samples / "measured")[0]
         if row.group.startswith("llama") and row.cluster.name.startswith("NVIDIA")
-        if row.workload.frameworks == ("megatron",) and not row.workload.lora
+        if row.workload.frameworks == ("megatron",)
     }
     assert len(rows) > 10
     for name, row in rows.items():
-        work = {"model", "seq_len", "global_batch", "precision", "fp8"}
+        work = {"model", "seq_len", "global_batch", "precision", "fp8", "lora"}
         keys = row.workload.model_dump(include=work, exclude_none=True)
         request = merged(keys, {"framework": "megatron", "megatron.reduce_dtype": "bf16"})
         question = make_question(request, row.workload.devices, row.cluster, None, False)
