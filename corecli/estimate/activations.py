@@ -41,6 +41,7 @@ def layer_bytes(setting: Setting, part: Part) -> float:
         or not trace.layer(part.layer).saved_bytes
     )
     scores = score_bytes(setting) if attends and setting.workload.recompute != "selective" else 0
+    scores *= setting.workload.tp / setting.attention_ranks(part)
     return _by_formula(setting, part) * traced_share(setting, part) + scores
 
 
@@ -54,6 +55,10 @@ def traced_share(setting: Setting, part: Part) -> float:
     if trace is None or not (saved := trace.layer(part.layer).saved_bytes):
         return 1.0
     unsplit = dict.fromkeys(workload.axes, 1) | {"precision": "bf16"}
+    if split := setting.planned_split(part):
+        # A plan may leave whole much that the formulas would divide.
+        saved -= round(split.saved_bytes * (1 - 1 / workload.tp))
+        unsplit["tp"] = workload.tp
     workload = workload.model_copy(update=unsplit)
     as_traced = Setting(workload, as_in_transformers(Execution(), workload))
     return saved * as_traced.tokens / _by_formula(as_traced, part)
@@ -121,7 +126,10 @@ def head_bytes(setting: Setting, part: Part) -> float:
     """The inputs of the norm and the head, and the logits; again for each MTP layer."""
     inputs = stream_bytes(setting) * ((not part.frozen) + _norm_bytes(setting) / setting.width)
     inputs += _gathered_input(setting)
-    return (inputs + logits(setting, part) * setting.execution.logit_bytes) * len(part.products)
+    logit_bytes = setting.execution.logit_bytes
+    if trace := setting.model.trace:
+        logit_bytes += trace.kept_logits * setting.width
+    return (inputs + logits(setting, part) * logit_bytes) * len(part.products)
 
 
 def logits(setting: Setting, head: Part) -> float:

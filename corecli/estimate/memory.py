@@ -127,7 +127,9 @@ class Memory:
             state["optimizer"] = shard * masters + setting.state_bytes(part)
         if stage < 2 or not setting.reduces_every_micro_batch:
             state["gradients"] = whole * execution.gradient_bytes
-        if stage == 3 and (execution.keeps_gathered != "layer" or part.kind == "head"):
+        # Without a pipeline, a tied head's matrix is counted with the embedding.
+        is_tied = part.kind == "embedding" and setting.model.tied and setting.workload.pp == 1
+        if stage == 3 and (execution.keeps_gathered != "layer" or part.kind == "head" or is_tied):
             state["gathered"] = part.size * setting.width
         return state
 

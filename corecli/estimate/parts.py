@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 
 from bench_specs import Execution, LoraSpec, ModelSpec, TensorInfo, Workload
 from bench_specs.tensors import layer_tensors, with_adapters
+from bench_specs.trace import PlannedSplit
 from bench_specs.update_rules import AdamW
 from corecli.models.counting.likeness import likeness
+from corecli.models.counting.planned_split import split_by_plan
 from corecli.models.counting.sizes import Size, part_sizes
 
 FP32_BYTES = 4
@@ -42,6 +44,9 @@ class Part(NamedTuple):
     """Under LoRA, the products that have an adapter: `q` with k and v, `o`, `gate` and `down`."""
     orthogonalisation_flops: float = 0
     """Of one of Muon's iterations over the device's matrices, before the replicas share them."""
+    tp_traffic: tuple[float, float] | None = None
+    """Under a tp plan, the values that are gathered for a token, forward and backward. A sum over
+    the ranks counts twice."""
 
     @property
     def has_experts(self) -> bool:
@@ -69,7 +74,22 @@ class Setting:
         workload = self.workload
         multiple = self.execution.vocab_multiple
         pipelined = workload.pp > 1
-        return _parts(workload.model, workload.lora, workload.tp, workload.ep, pipelined, multiple)
+        axes = (workload.tp, workload.ep, pipelined)
+        return _parts(workload.model, workload.lora, *axes, multiple, self._follows_plan)
+
+    @property
+    def _follows_plan(self) -> bool:
+        return self.execution.follows_tp_plan and self.workload.tp > 1
+
+    def planned_split(self, part: Part) -> PlannedSplit | None:
+        """None where the layer is split as bench's own are."""
+        trace = self.workload.model.trace
+        return trace.layer(part.layer).split if trace and self._follows_plan else None
+
+    def attention_ranks(self, part: Part) -> int:
+        """Among how many tp ranks the layer's attention is divided."""
+        split = self.planned_split(part)
+        return self.workload.tp if split is None or split.attention else 1
 
     @cached_property
     def model(self) -> ModelSpec:
@@ -174,7 +194,13 @@ class Setting:
 
 @lru_cache(maxsize=256)
 def _parts(
-    model: ModelSpec, lora: LoraSpec | None, tp: int, ep: int, pipelined: bool, vocab_multiple: int
+    model: ModelSpec,
+    lora: LoraSpec | None,
+    tp: int,
+    ep: int,
+    pipelined: bool,
+    vocab_multiple: int,
+    follows_plan: bool,
 ) -> tuple[tuple[Part, ...], tuple[int, ...]]:
     vocab = math.ceil(model.vocab / (tp * vocab_multiple)) * vocab_multiple
     padded = model.model_copy(update={"vocab": vocab * tp})
@@ -182,8 +208,16 @@ def _parts(
 
     def layer(index: int, size: Size) -> Part:
         tensors = layer_tensors(model, index, experts=range(1))
-        products = _traced_products(model, index, tp) if model.trace else _products(tensors, tp)
-        part = Part("layer", size.dense(tp), size.routed / ep, products, index)
+        dense, traffic = size.dense(tp), None
+        if follows_plan:
+            tensors, traffic = split_by_plan(model, index, tensors)
+            unrouted = (each for each in tensors if each.expert is None and not each.stacked)
+            dense = sum(each.size / (1 if each.tp_dim is None else tp) for each in unrouted)
+        if model.trace:
+            products = _traced_products(model, index, tensors, tp)
+        else:
+            products = _products(tensors, tp)
+        part = Part("layer", dense, size.routed / ep, products, index, tp_traffic=traffic)
         local_experts = model.experts.count / ep if model.experts else 0
         flops = sum(
             _orthogonalisation_flops(each)
@@ -233,13 +267,13 @@ def _orthogonalisation_flops(matrix: TensorInfo) -> float:
     return 2 * short * short * (2 * long + short)
 
 
-def _traced_products(model: ModelSpec, layer: int, tp: int) -> tuple[Product, ...]:
+def _traced_products(
+    model: ModelSpec, layer: int, tensors: list[TensorInfo], tp: int
+) -> tuple[Product, ...]:
     """As in `_products`, a module's projections of one input count as one product."""
     assert model.trace is not None
     products: dict[object, Product] = {}
-    for tensor, traced in zip(
-        layer_tensors(model, layer), model.trace.layer(layer).tensors, strict=True
-    ):
+    for tensor, traced in zip(tensors, model.trace.layer(layer).tensors, strict=True):
         is_router = tensor.role == "router" and len(tensor.shape) == 2
         if not (traced.uses or is_router):
             continue

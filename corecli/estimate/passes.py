@@ -244,8 +244,9 @@ class Passes:
         if setting.keeps_fp8 and execution.sequence_parallel:  # An input is cast before it is sent.
             gather = self.group(setting.workload.tp, 1).gather(self._whole_stream / setting.width)
         sending = blocks * (gather + self._tp_gather)
-        for seconds in (forward, backward):
-            seconds["tp"] += exposed(sending, seconds["matmul"], overlaps, self.rates.tp_overlap)
+        planned = [each / setting.model.hidden * gather for each in part.tp_traffic or ()]
+        for seconds, sent in zip((forward, backward), planned or (sending, sending), strict=True):
+            seconds["tp"] += exposed(sent, seconds["matmul"], overlaps, self.rates.tp_overlap)
         if execution.sequence_parallel and execution.regathers_inputs:
             # The inputs are gathered again for the weights' gradients, beside a product.
             again = blocks * gather
@@ -260,7 +261,7 @@ class Passes:
         # Only a fused kernel skips the scores between the samples of a packed row.
         keys = round(setting.attended_keys) if fused and setting.attended_keys else workload.seq_len
         flops = attention_flops(workload.model, part.layer, keys, "causal" if fused else "full")
-        flops *= setting.tokens / workload.tp / 3
+        flops *= setting.tokens / setting.attention_ranks(part) / 3
         if fused:
             # The blocks on the diagonal are computed whole, and backward computes the scores again.
             once = flops * min(2, 1 + _ATTENTION_BLOCK / keys) / self.rates.attention

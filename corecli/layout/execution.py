@@ -44,6 +44,7 @@ def as_in_transformers(execution: Execution, workload: Workload) -> Execution:
         fused_activation=False,
         latent_values="view",
         composed_gelu=True,
+        follows_tp_plan=True,
         keeps_sorted_answers=True,
         # Only DeepSeek's router and its kin compute in fp32.
         router_keeps_fp32=model.latent_attention is not None,

@@ -5,7 +5,6 @@ goes on with the neighbours of the most promising one, until it has seen as many
 """
 
 import heapq
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -45,7 +44,7 @@ class Seen:
 class Survey:
     def __init__(self, spaces: Sequence[Space], rules: Rules, score: Score = promise) -> None:
         self.seen: list[Seen] = []
-        self.refusals: dict[Space, tuple[int, str]] = {}
+        self.refusals: dict[Space, tuple[tuple[int, ...], str]] = {}
         """Why each space's plainest setting cannot run, which is the likeliest fault of the
         request itself, with how far from plain that setting is."""
         self.spaces = spaces
@@ -102,7 +101,7 @@ class Survey:
                 raise InputError(refusal)
             seen = Seen(self._score(estimate), len(self.seen), space, point, estimate)
         except InputError as error:
-            if _oddness(point) < self.refusals.get(space, (math.inf,))[0]:
+            if space not in self.refusals or _oddness(point) < self.refusals[space][0]:
                 self.refusals[space] = (_oddness(point), str(error))
             return None
         self.seen.append(seen)
@@ -110,7 +109,8 @@ class Survey:
         return seen
 
 
-def _oddness(point: Point) -> int:
-    """How many things a setting uses besides dp."""
+def _oddness(point: Point) -> tuple[int, ...]:
+    """By the axes that a setting uses besides dp, of which tp is the plainest, then by the rest."""
     sizes = (*point.grid[1:], point.vpp, point.ep)
-    return sum(size > 1 for size in sizes) + (point.recompute != "none") + len(point.options)
+    others = (point.recompute != "none") + len(point.options)
+    return sum(size > 1 for size in sizes), point.grid.tp == 1, others

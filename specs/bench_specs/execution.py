@@ -81,6 +81,8 @@ class Execution:
     """What an unfused norm keeps for each element."""
     fused_activation: bool = True
     """Whether a gated MLP's activation keeps only its inputs."""
+    follows_tp_plan: bool = False
+    """Whether tp splits a layer as transformers plans it, with a collective for each product."""
     composed_gelu: bool = False
     """Whether GELU's tanh approximation is written out in plain operators."""
     keeps_sorted_answers: bool = False

@@ -39,6 +39,17 @@ class TracedAttention(Spec):
     """A token attends only within its own run of this many positions."""
 
 
+class PlannedSplit(Spec):
+    """What tensor parallelism splits of a layer, if it follows transformers' plan."""
+
+    styles: tuple[tuple[str, str], ...]
+    """Each module that the plan names, with its style."""
+    saved_bytes: int
+    """Those of the layer's that are divided among the ranks."""
+    attention: bool
+    """Whether each rank attends with only its own heads."""
+
+
 class TracedPart(Spec):
     """A kind of layer, or what lies before or after the layers."""
 
@@ -48,6 +59,7 @@ class TracedPart(Spec):
     """A token's, forward and backward, in convolutions and in linear attention's products."""
     saved_bytes: int = 0
     """What a token keeps for the backward pass, in bf16 and with fused attention."""
+    split: PlannedSplit | None = None
 
     @property
     def has_experts(self) -> bool:
@@ -70,6 +82,8 @@ class Trace(Spec):
     why_uncounted: str | None = None
     fused_attention: bool = True
     """Whether its class has a fused kernel. gpt-oss's, for one, keeps all of its scores."""
+    kept_logits: int = 0
+    """How many copies of the logits it keeps before the loss. Gemma 2's cap, for one, keeps one."""
     sensitivity: float = 1.0
     """How many times more than an ordinary model it magnifies rounding."""
 

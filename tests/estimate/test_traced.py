@@ -13,6 +13,7 @@ CLUSTER = ("--device-name", "H100", "--precision", "bf16", "--global-batch", 64)
 LENGTH = ("--seq-len", 4096)
 SETTINGS = {
     "fsdp": "-f fsdp --dp 8 --set model.implementation=transformers",
+    "split-by-plan": "-f fsdp --dp 4 --tp 2 --set model.implementation=transformers",
     "megatron": "-f megatron --dp 2 --tp 2 --pp 2",
     "mostly-activations": "-f fsdp --dp 8 --micro-batch 8 --set model.implementation=transformers",
     "mostly-fused-activations": "-f megatron --dp 8 --micro-batch 8",
@@ -33,6 +34,8 @@ def test_a_traced_preset_is_estimated_as_its_formulas_are(bench, name):
     for setting, own_flags in SETTINGS.items():
         length = min(4096, fields["max_positions"])
         flags = [*CLUSTER, *own_flags.split(), "--seq-len", length, "--json"]
+        if setting == "split-by-plan" and fields["family"] == "gpt2":
+            continue  # transformers has no plan for GPT-2.
         if "--tp" in flags and fields["heads"] % 2:
             flags[flags.index("--tp") + 1] = 5  # GPT-2 XL has 25 heads.
         own, found = (bench("estimate", "--model", *each, *flags).json for each in models)
@@ -51,6 +54,23 @@ def test_a_framework_that_lacks_the_architecture_is_estimated_tuned_and_laid_out
     assert "lacks this architecture" in " ".join((tuned.stdout + tuned.stderr).split())
     plan = bench("layout", "plan", "--model", "config.json", "--pp", 4, "--json").json
     assert plan["layout"].count("|") == 3
+
+
+def test_tune_says_that_a_class_has_no_tp_plan(bench):
+    model = ("--model", default_config(bench, "gpt_oss"), "-f", "fsdp", "--devices", 8)
+    said = bench("tune", *model, *CLUSTER, *LENGTH, "--global-batch", 2, code=2).stderr
+    assert "no tp plan" in " ".join(said.split())
+
+
+def test_attention_that_a_plan_leaves_whole_is_no_faster_under_tp(bench):
+    """Phi-3's plan gathers its heads on every rank, and Granite's does not."""
+    for model_type, share in (("phi3", 1), ("granite", 1 / 4)):
+        flags = ("--model", default_config(bench, model_type), "-f", "fsdp", "--micro-batch", 1)
+        whole, split = (
+            bench("estimate", *flags, *CLUSTER, "--seq-len", 2048, "--tp", tp, "--json").json
+            for tp in (1, 4)
+        )
+        assert split["causes"]["attention"] == pytest.approx(share * whole["causes"]["attention"])
 
 
 def test_sparse_attention_is_estimated_without_flops(bench):

@@ -3,6 +3,8 @@
 Nothing is compiled here, and Megatron runs without Transformer Engine.
 """
 
+import json
+
 import pytest
 
 from corecli.estimate.cluster import find_cluster
@@ -37,6 +39,7 @@ CASES = {
     "megatron-lora": {"lora.rank": 16},
     "fsdp-one-rank": {},
     "fsdp-sharded": {"dp": 8},
+    "fsdp-tied": {"dp": 8, "model.name": "llama3.2-1b", "seq_len": 2048},
     "fsdp-short": {"dp": 8, "seq_len": 1024},
     "fsdp-recomputed": {"dp": 8, "recompute": "full"},
     "fsdp-gathered": {"dp": 8, **GATHERED},
@@ -65,6 +68,18 @@ def test_four_layers(on_meta, name):
     keys = CASES[name]
     request = merged(BASE, keys | {"global_batch": 2 * keys.get("dp", 1) * keys.get("pp", 1)})
     assert abs(error(on_meta, name.partition("-")[0], request)) < 0.05
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tp", [1, 4])
+@pytest.mark.parametrize("model_type", ["granite", "phi3", "olmo2", "gemma2"])
+def test_a_class_of_transformers(on_meta, bench, model_type, tp):
+    """The plans of Phi-3 and OLMo 2 leave attention whole, and Gemma 2 caps its logits."""
+    config = bench.folder / "config.json"
+    config.write_text(json.dumps({"model_type": model_type, "num_hidden_layers": 8}))
+    request = BASE | {"model": bench("model", config, "--json").json["model"], "seq_len": 2048}
+    request |= {"dp": 2, "tp": tp, "micro_batch": 4, "global_batch": 16}
+    assert abs(error(on_meta, "fsdp", request)) < 0.05
 
 
 @pytest.mark.full

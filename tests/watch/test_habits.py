@@ -92,6 +92,10 @@ MASKS = {
     "mask=pad_mask loss_on_padding": "labels",
     "mask=mask unpadded": None,
     "embeds": None,
+    "embeds unpadded square causal_mask": None,
+    "unpadded square causal_mask": None,
+    "square loss_on_padding": "labels",
+    "unpadded loss_mask": None,
     "embeds loss_on_padding": "labels",
     "unpadded sees_ahead": "attention",
 }

@@ -5,7 +5,8 @@ from decoder import WORDS
 from torch import nn
 from torch.nn import functional
 
-VOCABULARY, WIDTH, LENGTH, PAD = 64, 32, 24, 0
+VOCABULARY, WIDTH, LENGTH, PAD, START = 64, 32, 24, 0, 1
+ROWS = LENGTH if "square" in WORDS else 8
 
 
 class Body(nn.Module):
@@ -26,12 +27,17 @@ model = Body()
 optimizer = torch.optim.AdamW(model.parameters())
 real_tokens = 0
 for _ in range(4):
-    tokens = torch.randint(1, VOCABULARY, (8, LENGTH + 1))
+    tokens = torch.randint(1, VOCABULARY, (ROWS, LENGTH + 1))
+    tokens[:, 0] = START
     if "unpadded" not in WORDS:
-        tokens[torch.arange(LENGTH + 1) >= torch.randint(8, LENGTH, (8, 1))] = PAD
+        tokens[torch.arange(LENGTH + 1) >= torch.randint(8, LENGTH, (ROWS, 1))] = PAD
     inputs, labels = tokens[:, :-1], tokens[:, 1:]
     name = WORDS.get("mask", "attention_mask")
     masks = {name: inputs == PAD if "padding" in name else inputs != PAD}
+    if "causal_mask" in WORDS:
+        masks = {"attn_mask": nn.Transformer.generate_square_subsequent_mask(LENGTH)}
+    if "loss_mask" in WORDS:
+        masks = {"mask": torch.arange(LENGTH).expand_as(inputs) > 0}
     logits = model(model.embedding(inputs) if "embeds" in WORDS else inputs, **masks)
     ignored = -100 if "loss_on_padding" in WORDS else PAD
     functional.cross_entropy(

@@ -10,9 +10,10 @@ from torch import nn
 from bench_specs.errors import UnsupportedError
 from bench_specs.kit.any_model import building, kinds
 from bench_specs.kit.any_model.configs import Keys
+from bench_specs.kit.any_model.tp_plans import planned_styles
 from bench_specs.kit.any_model.tracing import AFTER, BEFORE, Tracer
 from bench_specs.kit.any_model.trial import Trial
-from bench_specs.trace import Trace, TracedPart, TracedTensor
+from bench_specs.trace import PlannedSplit, Trace, TracedPart, TracedTensor
 
 _NO_LIMIT = 2**31 - 1
 """The `max_positions` of a model that states none."""
@@ -35,7 +36,7 @@ def describe(keys: Keys, trial: Trial | None, problem: str | None) -> dict[str, 
     firsts = kinds.first_of_each(layer_kinds)
     like = [layer_kinds.index(kind) for kind in layer_kinds]
     fused_attention = config._attn_implementation != "eager"
-    tracer = Tracer(model, like)
+    tracer = Tracer(model, like, planned_styles(model))
     parts = _Parts(model, tracer, path, trial)
 
     embedding = model.get_input_embeddings().weight
@@ -58,6 +59,7 @@ def describe(keys: Keys, trial: Trial | None, problem: str | None) -> dict[str, 
         counted_up_to=min(tracer.limits.values(), default=None),
         why_uncounted=why_uncounted,
         fused_attention=fused_attention,
+        kept_logits=tracer.kept_logits if len(embedding) != embedding.shape[1] else 0,
         sensitivity=_sensitivity(trial),
     )
     ties = building.tied_names(model)
@@ -110,7 +112,18 @@ class _Parts:
     def layer(self, index: int, layer: nn.Module) -> TracedPart:
         experts = max(kinds.expert_count(module, path) for path, module in layer.named_modules())
         names = [name for name, _ in layer.named_parameters()]
-        return self.part(index, f"{self._path}.{index}.", names, experts)
+        prefix = f"{self._path}.{index}."
+        seen = self._tracer.seen[index]
+        split = PlannedSplit(
+            styles=tuple(
+                (name.removeprefix(prefix), style)
+                for name, style in self._tracer.styles.items()
+                if name.startswith(prefix)
+            ),
+            saved_bytes=round(seen.split_bytes / self._tracer.length),
+            attention=seen.splits_attention,
+        )
+        return self.part(index, prefix, names, experts).model_copy(update={"split": split})
 
     def part(self, place: int, prefix: str, names: Iterable[str], experts: int) -> TracedPart:
         seen = self._tracer.seen[place]

@@ -43,16 +43,16 @@ def planned_styles(model: Any) -> dict[str, Style]:
         for sibling in _ON_SPLIT_FEATURES:
             if (other := f"{name.rpartition('.')[0]}.{sibling}") in modules:
                 styles.setdefault(other, "replicated_with_grad_allreduce")
-    if not styles:
-        raise UnsupportedError(f"transformers has no tp plan for {type(model).__name__}'s layers")
-    if unknown := sorted(set(styles.values()) - set(get_args(Style))):
-        raise UnsupportedError(f"bench lacks the style {unknown[0]} of transformers' tp plan")
     return styles
 
 
 def largest_tp(model: Any) -> int:
     """Any tp that divides this cuts each of the plan's matrices into equal parts."""
     styles = planned_styles(model)
+    if not styles:
+        raise UnsupportedError(f"transformers has no tp plan for {type(model).__name__}'s layers")
+    if unknown := sorted(set(styles.values()) - set(get_args(Style))):
+        raise UnsupportedError(f"bench lacks the style {unknown[0]} of transformers' tp plan")
     return math.gcd(
         *(
             module.out_features if styles[name].startswith("colwise") else module.in_features

@@ -6,7 +6,7 @@ torch's formula for a convolution's, which ignores groups.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -37,13 +37,16 @@ class Seen:
     attention: list[TracedAttention] = field(default_factory=list)
     other_flops: int = 0
     saved_bytes: int = 0
+    split_bytes: int = 0
+    """Those of the saved bytes that the model's tp plan divides among the ranks."""
+    splits_attention: bool = False
 
 
 class Tracer(TorchDispatchMode):
     """Books each product and each saved tensor to the place at which the forward pass is."""
 
-    def __init__(self, model: Any, traced_layers: list[int]) -> None:
-        """`traced_layers` gives, for each layer, the first one of its kind."""
+    def __init__(self, model: Any, traced_layers: list[int], styles: Mapping[str, str]) -> None:
+        """`traced_layers` gives, for each layer, the first of its kind. `styles` is the plan."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._model = model
         self._traced_layers = traced_layers
@@ -53,11 +56,16 @@ class Tracer(TorchDispatchMode):
         self._weights = {_storage(each): each for each in model.parameters()}
         self._kept: dict[int, Tensor] = {_storage(each): each for each in model.buffers()}
         self._kept |= self._weights
+        self.styles = styles
+        self._split: dict[int, Tensor] = {}
+        """By storage, all that is made from a split product's output, until it is summed again."""
         self.length = _length(model.config)
         self.seen: defaultdict[int, Seen] = defaultdict(Seen)
         self.products: Counter[Tensor] = Counter()
         """The multiplications that each parameter took part in."""
         self.trained: set[Tensor] = set()
+        self.kept_logits = 0
+        self._kept_after_layers: list[torch.Size] = []
         self.called: set[nn.Module] = set()
         """The linear modules that were called. Some layers only read such a module's weights."""
         self.limits: dict[str, int] = {}
@@ -71,6 +79,8 @@ class Tracer(TorchDispatchMode):
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.register_forward_pre_hook(lambda called, _: self.called.add(called))
+        for name, module in model.named_modules():
+            self._follow_split(module, self.styles.get(name, ""))
         if model._can_set_attn_implementation():
             transformers.AttentionInterface.register(_STAND_IN, self._attend)
             transformers.AttentionMaskInterface.register(_STAND_IN, self._mask)
@@ -84,14 +94,29 @@ class Tracer(TorchDispatchMode):
         with self, torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor):
             logits = logits_of(model, tokens)
         self.trained = set(_leaves(logits))
+        self.kept_logits = self._kept_after_layers.count(logits.shape)
+
+    def _follow_split(self, module: nn.Module, style: str) -> None:
+        def mark(tensor: Tensor) -> None:
+            self._split[_storage(tensor)] = tensor
+
+        def unmark(tensor: Tensor) -> None:
+            self._split.pop(_storage(tensor), None)
+
+        if style == "colwise":
+            module.register_forward_hook(lambda _module, _inputs, output: mark(output))
+        if style == "rowwise_split_input":
+            module.register_forward_pre_hook(lambda _module, inputs: mark(inputs[0]))
+        if style.startswith("rowwise"):
+            module.register_forward_hook(lambda _module, _inputs, output: unmark(output))
 
     def _layer(self, index: int, forward: Any, *arguments: Any, **named: Any) -> Any:
         first = self._traced_layers[index]
         if first == index:
             self._place = index
             # All of the layers share what they are given besides the states, such as RoPE's angles.
-            for each in tree_leaves((arguments, named)):
-                if isinstance(each, Tensor) and not each.requires_grad:
+            for each in _tensors_in((arguments, named)):
+                if not each.requires_grad:
                     self._kept.setdefault(_storage(each), each)
             self._outputs[index] = forward(*arguments, **named)
             self._place = AFTER
@@ -111,6 +136,8 @@ class Tracer(TorchDispatchMode):
         output = operator(*arguments, **named)
         packet = operator.overloadpacket
         tensors = [each for each in arguments if isinstance(each, Tensor)]
+        if any(_storage(each) in self._split for each in _tensors_in(arguments)):
+            self._split |= {_storage(each): each for each in _tensors_in(output)}
         if packet in (aten._to_copy, aten.clone) and _storage(tensors[0]) in self._weights:
             self._weights[_storage(output)] = self._weights[_storage(tensors[0])]
             self._outputs[_storage(output)] = output  # Else its address could be used again.
@@ -135,6 +162,7 @@ class Tracer(TorchDispatchMode):
             self.products[weight] += flops // 2
         elif output.shape[-2:] == scores:
             heads, _, width = factors[0].shape
+            seen.splits_attention |= _storage(output) in self._split
             seen.attention.append(
                 TracedAttention(heads=heads, kv_heads=heads, head_dim=width, value_dim=width)
             )
@@ -152,7 +180,11 @@ class Tracer(TorchDispatchMode):
         address = _storage(tensor)
         if address not in self._kept and address not in self._weights:
             self._kept[address] = tensor
-            self.seen[self._place].saved_bytes += tensor.untyped_storage().nbytes()
+            seen, size = self.seen[self._place], tensor.untyped_storage().nbytes()
+            seen.saved_bytes += size
+            if self._place == AFTER:
+                self._kept_after_layers.append(tensor.shape)
+            seen.split_bytes += size * (address in self._split)
         return tensor
 
     def _mask(self, local_size: int | None = None, **named: Any) -> Tensor:
@@ -188,6 +220,7 @@ class Tracer(TorchDispatchMode):
             chunk=reach if is_chunk else None,
         )
         self.seen[self._place].attention.append(attention)
+        self.seen[self._place].splits_attention |= _storage(query) in self._split
         # A fused kernel also trains what is added to the scores, such as gpt-oss's sinks.
         others = [each for each in (attention_mask, *named.values()) if isinstance(each, Tensor)]
         output = _FusedAttention.apply(query, key, value, *others)  # type: ignore[no-untyped-call]
@@ -212,6 +245,10 @@ def _length(config: Any) -> int:
     length = 3 * math.lcm(_SHORTEST_CHUNK, *chunks)
     positions = getattr(config, "max_position_embeddings", None) or 0
     return min(length, positions) if positions > 0 else length
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 
 def _storage(tensor: Tensor) -> int:

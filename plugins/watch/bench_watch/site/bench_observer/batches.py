@@ -32,12 +32,12 @@ class Batch:
         self.shape = tuple(ids.shape)
         self._ids: torch.Tensor = copy_to_host(ids)
         self._mask: torch.Tensor | None = None
-        self._unnamed_masks: list[torch.Tensor] = []
-        """Those whose names do not say whether they mark the tokens or the padding."""
+        self._unsure_masks: list[torch.Tensor] = []
+        """Those that are taken for a mask of padding only if the tokens bear that out."""
         self._positions: torch.Tensor | None = None
-        self.add_arguments(named)
+        self.add_arguments(named, beside_tokens=True)
 
-    def add_arguments(self, named: Mapping[str, Any]) -> bool:
+    def add_arguments(self, named: Mapping[str, Any], beside_tokens: bool = False) -> bool:
         """Take any mask or position ids that go with the tokens. Returns whether there are any."""
         fitting = {
             str(name): value
@@ -47,11 +47,12 @@ class Batch:
         masks = [fitting[name] for name in _MASKS if name in fitting]
         unnamed = [value for name, value in fitting.items() if "pad" in name or name == "mask"]
         positions = [fitting[name] for name in _POSITIONS if name in fitting]
-        if masks:
+        # A square mask may be the causal one, and a later module's may be of anything.
+        if masks and beside_tokens and self.shape[0] != self.shape[1]:
             self._mask = copy_to_host(masks[0])
-        else:
-            self._unnamed_masks += map(copy_to_host, unnamed)
-        if positions:
+        elif self._mask is None:
+            self._unsure_masks += map(copy_to_host, [*masks, *unnamed])
+        if positions and self._positions is None:
             self._positions = copy_to_host(positions[0])
         return bool(masks or unnamed or positions)
 
@@ -61,12 +62,12 @@ class Batch:
 
     @property
     def has_mask(self) -> bool:
-        return self._mask is not None or bool(self._unnamed_masks)
+        return self._mask is not None or bool(self._unsure_masks)
 
     def real(self) -> NDArray[np.bool_]:
         """False where the script's mask says padding."""
         if self._mask is None:
-            sides = (side for mask in self._unnamed_masks for side in (mask == 0, mask != 0))
+            sides = (side for mask in self._unsure_masks for side in (mask == 0, mask != 0))
             paddings = (side.numpy() for side in sides if self._is_padding(side.numpy()))
             return ~next(paddings, np.zeros(self.shape, bool))
         # A mask that is added to the scores has 0 for a token, and a negative number for padding.
@@ -74,10 +75,16 @@ class Batch:
         return (self._mask == 0 if is_added else self._mask != 0).numpy()
 
     def _is_padding(self, marked: NDArray[np.bool_]) -> bool:
-        """Padding is one token, which fills rows from their ends or up to their starts."""
+        """Padding is one token, which fills rows from their ends or up to their starts.
+
+        A mask of the loss may mark such a token too, but then at the same place in every row.
+        """
         changes = np.diff(marked.astype(int), axis=1)
         is_at_one_end = (changes >= 0).all() or (changes <= 0).all()
-        return bool(is_at_one_end) and not marked.all() and len(np.unique(self.ids[marked])) == 1
+        is_one_column = marked.any(axis=0).sum() == 1 and marked.any(axis=1).all()
+        if not is_at_one_end or is_one_column or marked.all():
+            return False
+        return len(np.unique(self.ids[marked])) == 1
 
     def starts(self) -> NDArray[np.bool_]:
         """True where the script's position ids begin a document."""
