@@ -17,6 +17,8 @@ from tests.warm.stand_in import HOME_VARIABLE, forked
 
 ROOT = Path(__file__).parent.parent
 BENCH = Path(sys.executable).with_name("bench")
+STARTING_VARIABLES = {}
+"""The environment before any test has run. A framework adds to `os.environ` as it is imported."""
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -60,8 +62,8 @@ class Bench:
         self.program = BENCH
         self.forks = HOME_VARIABLE in os.environ
         self.results = folder / "bench-results"
-        self.env = os.environ | {"BENCH_CACHE": str(cache), "HF_HUB_OFFLINE": "1", "NO_COLOR": "1"}
-        self.env |= {"BENCH_RESULTS": str(self.results)} | VISIBILITY
+        self.env = STARTING_VARIABLES | VISIBILITY | {"HF_HUB_OFFLINE": "1", "NO_COLOR": "1"}
+        self.env |= {"BENCH_CACHE": str(cache), "BENCH_RESULTS": str(self.results)}
         # Tests share the cores, where threads that spin while they wait cost fifty times the work.
         self.env["OMP_WAIT_POLICY"] = "PASSIVE"
         # With no configuration, Slurm's clients would look for a real cluster.
@@ -199,6 +201,7 @@ def pytest_configure(config):
         config.add_cleanup(home.cleanup)
         Path(home.name, "owner").write_text(str(os.getpid()))
         os.environ[HOME_VARIABLE] = home.name
+    STARTING_VARIABLES.update(os.environ)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -91,7 +91,7 @@ def test_every_correction_has_a_case(framework):
 
 
 @pytest.mark.slow
-@pytest.mark.full(but=["megatron-expert_gradients", "paddle-tied_*", "paddle-decay_of_slices"])
+@pytest.mark.full(but=["megatron-expert_gradients", "paddle-tied_*"])
 @pytest.mark.parametrize("name", CASES)
 def test_without_its_correction_a_fault_is_found(bench, name):
     case = CASES[name]

@@ -35,8 +35,8 @@ def bench_devices():
 @pytest.fixture
 def run(bench, plugin_path):
     """Run an example on InfiniTrain alone. Its program is `sh`, unless the flags name another."""
-    folder = plugin_path("gpus", "listed_gpus")
-    (folder / "listed_gpus.py").write_text(GPUS)
+    folder = plugin_path("gpus", "bench_listed_gpus")
+    (folder / "bench_listed_gpus.py").write_text(GPUS)
     bench.use(folder)
 
     def run_example(program, flags, code=0):

@@ -116,6 +116,7 @@ def test_no_process_outlives_a_command_that_ends_by_itself(bench):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_line_of_300_mb_is_kept_in_little_memory(bench):
     flood = """
 for _ in range(300):

@@ -114,8 +114,8 @@ def bench_skip_step(upcoming):
 def test_a_plugins_policy_skips_as_intervals_do(toy, plugin_path):
     flags = (*SMALL, "--steps", 6, "--dp", 2)
     by_flag = toy.run(*flags, "--skip", 3)
-    folder = plugin_path("policy", "policy")
-    (folder / "policy.py").write_text(POLICY)
+    folder = plugin_path("policy", "bench_policy")
+    (folder / "bench_policy.py").write_text(POLICY)
     by_policy = toy.use(folder).run(*flags)
     assert by_policy["skipped"][0]["reason"] == "samples range(16, 24), shape (8, 16)"
     assert by_policy["work_id"] == by_flag["work_id"]

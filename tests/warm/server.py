@@ -20,8 +20,8 @@ from pathlib import Path
 from stand_in import HOME_VARIABLE, is_read_after_import
 from warm_imports import IMPORTS
 
-_IDLE_SECONDS = 120
-"""Each server holds about 300 MB, and the suite starts dozens."""
+_IDLE_SECONDS = 600
+"""A framework's server takes seconds to start again, and holds about 300 MB while it waits."""
 
 
 def _serve(address):
