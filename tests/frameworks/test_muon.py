@@ -91,7 +91,7 @@ def test_each_expert_is_a_matrix_of_its_own_at_any_sharding_and_precision(bench)
         assert verdict["same_work"] == "verified", verdict["reason"]
 
 
-@pytest.mark.full(but=["2"])
+@pytest.mark.full
 @pytest.mark.parametrize("zero", [0, 2, 3])
 def test_deepspeeds_own_muon_is_right_only_without_zero(bench, zero):
     flags = f"{SMALL} --dp 2 zero={zero} corrections=false --set env.TORCHDYNAMO_DISABLE=1"

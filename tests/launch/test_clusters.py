@@ -82,6 +82,7 @@ def test_inside_an_allocation_a_dead_rank_is_named(bench, slurm, plugin_path):
     assert json.loads(done.stdout)["error"].startswith("rank 1 was killed by SIGKILL")
 
 
+@pytest.mark.full
 def test_a_node_without_the_device_says_so(toy, torchrun):
     result = toy.run("-f", "bigram", *torchrun, "--device", "cuda", code=1)
     assert "a device is missing" in result["error"]

@@ -67,6 +67,7 @@ def test_a_config_is_downloaded_once(bench, hub):
     assert not hub.requests
 
 
+@pytest.mark.full
 def test_a_download_that_breaks_is_named_and_can_be_tried_again(bench, hub):
     hub.hangs_up = True
     said = " ".join(bench("model", "owner/small", code=2).stderr.split())

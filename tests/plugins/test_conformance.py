@@ -42,6 +42,8 @@ def test_a_check_shows_its_progress_and_what_it_measured(bench):
     assert outcome.stdout.endswith("1 passed\n")
 
 
+# The check of the CPU trains every framework once more, as `trains` below does.
+@pytest.mark.full(but=[f"{plugin}-{name}" for plugin, name in OTHER_CHECKS if name != "device cpu"])
 @pytest.mark.parametrize(("plugin", "name"), OTHER_CHECKS)
 def test_a_part_conforms(bench, request, plugin, name):
     if name == "launcher slurm":

@@ -138,7 +138,6 @@ EFFECTS = {
         {"sharding_strategy": "FULL_SHARD", "fsdp_units": 7},
         {FLAT_GATHER: 1 + 2 * (6 + 6), FLAT_REDUCE: 2 * 7, FLAT_AHEAD: 2 * 6, FLAT_BEHIND: 2 * 6},
         resume=True,
-        mark="slow",
     ),
     # A layer of GPT-2 has an attention of 16,640 parameters, and two matrices above 16,384.
     "fsdp1-kept-gathered": Effect(

@@ -20,6 +20,7 @@ def adds_up(result):
     return sum(summary["breakdown"].values()) == pytest.approx(summary["step_seconds"]["mean"])
 
 
+@pytest.mark.full
 def test_paired_repeats_with_a_skipped_step_are_explained(toy):
     flags = ("--steps", 4, "--skip", 3, "--repeat", 2, "--paired", "--sweep", "env.BACKWARD=0,400")
     runs = toy("run", "-f", "marked", *SMALL, *flags, "--json").documents

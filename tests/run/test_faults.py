@@ -36,7 +36,7 @@ def rows(names):
     return [pytest.param(f, name, marks=marks(f, name)) for f in frameworks for name in names]
 
 
-@pytest.mark.full(but=["bigram-*", "paddle-kill", "paddle-memory"])
+@pytest.mark.full(but=[*(f"bigram-{name}" for name in FAULTS if name != "stop"), "paddle-kill"])
 @pytest.mark.parametrize(("framework", "fault"), rows(FAULTS))
 def test_the_rank_at_fault_is_named(toy, framework, fault):
     flags = ("-f", framework, *SIZE, "--dp", 2, "--set", f"faults.kind={fault}")
@@ -54,7 +54,7 @@ def test_the_rank_at_fault_is_named(toy, framework, fault):
     assert not workers(toy)
 
 
-@pytest.mark.full(but=["bigram-*"])
+@pytest.mark.full
 @pytest.mark.parametrize(("framework", "fault"), rows(["hang_on_exit"]))
 def test_a_rank_that_hangs_on_exit_costs_a_warning(toy, framework, fault):
     result = toy.run("-f", framework, *SIZE, "--dp", 2, "--set", f"faults.kind={fault}")
@@ -63,7 +63,7 @@ def test_a_rank_that_hangs_on_exit_costs_a_warning(toy, framework, fault):
     assert not workers(toy)
 
 
-@pytest.mark.full(but=["bigram-*", "fsdp-SIGKILL"])
+@pytest.mark.full(but=["bigram-*"])
 @pytest.mark.parametrize(("framework", "name"), rows(["SIGINT", "SIGTERM", "SIGKILL"]))
 def test_a_signal_to_bench_keeps_the_steps_so_far(toy, started, steps_written, framework, name):
     flags = ("-f", framework, "-f", "twin", *SIZE, "--dp", 2, "--set", "faults.kind=hang")

@@ -57,6 +57,7 @@ def test_two_runs_take_turns_and_train_as_they_do_alone(toy):
     assert again["work_id"] == alone["work_id"]
 
 
+@pytest.mark.full
 def test_pairing_changes_no_loss_of_a_real_trainer(bench):
     alone = bench.run("-f", "fsdp", *SMALL)
     flags = ("--sweep", "env.SIDE=a,b", "--paired", "--json")
