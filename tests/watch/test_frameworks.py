@@ -114,8 +114,9 @@ def test_labels_that_the_model_never_gets_are_read_off_the_loss(bench, changed_t
         ("use_cache=False,", "use_cache=False, attention_dropout=0.1,", "dropout"),
         ("learning_rate=1e-3,", "learning_rate=1e-3, optim='adagrad',", "optimizer adagrad"),
         ('WORDS.get("smoothing", 0)', "0.1", "smoothing"),
+        ("batch_first=True", "batch_first=True, padding_side='left'", "pad on the right"),
     ],
-    ids=["frozen", "dropout", "optimizer", "smoothing"],
+    ids=["frozen", "dropout", "optimizer", "smoothing", "left padding"],
 )
 def test_what_no_workload_can_express_is_refused_by_name(changed_trainer, old, new, named):
     outcome = changed_trainer(old, new, code=2)

@@ -32,8 +32,13 @@ def read_steps(kept: Path, ranks: int) -> list[list[Sample]]:
 
 def check_labels(samples: list[Sample], first: AuditedStep) -> None:
     """The labels that were kept must be those that the first step's gradient shows to bear loss."""
-    losses = (each.losses[-1] for audit in first.ranks for each in audit.passes if each.losses)
-    bearing = sum(int(loss.bearing.sum()) for loss in losses)
+    passes = [each for audit in first.ranks for each in audit.passes if each.losses]
+    if any((each.losses[-1].bearing & ~each.real).any() for each in passes):
+        raise UnsupportedError(
+            "no workload can express the script's loss on padding, as where the last pad on the "
+            "left predicts a sample's first token; pad on the right, or set those labels to -100."
+        )
+    bearing = sum(int(each.losses[-1].bearing.sum()) for each in passes)
     labelled = sum(target != NO_LOSS for sample in samples for target in sample["targets"])
     if bearing != labelled:
         raise UnsupportedError(
